@@ -1,0 +1,1 @@
+"""Collectives and streams: the only package that knows a backend."""

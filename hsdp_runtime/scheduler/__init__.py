@@ -1,0 +1,1 @@
+"""When things happen: hooks, prefetch, the end of backward and join."""

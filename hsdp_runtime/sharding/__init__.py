@@ -1,0 +1,1 @@
+"""Where bytes live: layout, parameters, gradients, the buffer pool and copies."""

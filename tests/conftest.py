@@ -1,0 +1,22 @@
+import os
+
+# Before torch loads: ranks are forked, which is safe only while no thread pool has started.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import pytest
+import torch
+import torch._dynamo  # optimizers import it; once here instead of once in every rank
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("device") and not torch.accelerator.is_available():
+        pytest.skip("no CUDA or NPU device")
+
+
+@pytest.fixture(params=["shortcut", "standard"])
+def collectives(request, monkeypatch):
+    """Run a test with gloo's point-to-point shortcut and with the backend's own collectives."""
+    monkeypatch.setenv("HSDP_STANDARD_COLLECTIVES", "1" if request.param == "standard" else "0")
+    return request.param
