@@ -1,0 +1,142 @@
+"""Find a model's repeated blocks by structure. Sharding and recompute share the answer."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+# Names of modules whose members are alternatives, so that ranks may call different ones.
+_ALTERNATIVES = re.compile(r"experts|adapters|lora_|heads$|^parametrizations$", re.IGNORECASE)
+_ALTERNATIVE = re.compile(r"expert|adapter", re.IGNORECASE)
+_ROUTER = re.compile(r"rout|gate|gating|switch|select", re.IGNORECASE)
+_DEPTH = re.compile(r"layer|block|stage", re.IGNORECASE)
+_NUMBERED = re.compile(r"(.*?)\d+")
+
+
+def find_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The outermost repeated blocks of every tower, with their qualified names, in module order."""
+    hints = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    found = set(_blocks(model, hints)) or set(_uniform_leaves(model))
+    # An alias can put a block in a list of its own as well as inside another block.
+    found -= {inner for block in found for inner in block.modules() if inner is not block}
+    return [(name, module) for name, module in model.named_modules() if module in found]
+
+
+def _blocks(module: nn.Module, hints: set[str]) -> Iterator[nn.Module]:
+    members = [member for member in _stack_members(module) if _is_block(member)]
+    kinds = Counter(map(_kind, members))
+    # A short stage looks like a block, so stages are told by their class, where it is one of their own.
+    stages = {
+        _kind(member)
+        for member in members
+        if _kind(member) not in hints and _is_stage(member, unique=kinds[_kind(member)] == 1)
+    }
+    children = [child for _, child in _always_run(module)]
+    hinted = Counter(_kind(child) for child in children if _kind(child) in hints and _is_block(child))
+    for child in children:
+        if child in members:
+            is_stage = _is_stage(child) if isinstance(child, nn.Sequential) else _kind(child) in stages
+            alone = len(members) == 1 and isinstance(module, nn.Sequential) and _kind(child) not in hints
+            is_layer = not is_stage and not alone
+        else:
+            is_layer = hinted[_kind(child)] > 1
+        yield from [child] if is_layer else _blocks(child, hints)
+
+
+def _uniform_leaves(module: nn.Module) -> Iterator[nn.Module]:
+    """Stacks of one kind of bare layer, such as `Linear`. They count only in a model with no blocks."""
+    members = list(module.children()) if _is_stack(module) else []
+    if len(members) > 1 and len(set(map(_kind, members))) == 1 and all(map(_computes, members)):
+        yield from members
+    else:
+        for _, child in _always_run(module):
+            yield from _uniform_leaves(child)
+
+
+def _stack_members(module: nn.Module) -> list[nn.Module]:
+    """The children that form a sequence: those of a list, or attributes like `block1` and `block2`."""
+    if _is_stack(module):
+        return list(module.children())
+    series: dict[tuple[str, str], list[nn.Module]] = {}
+    for name, child in _always_run(module):
+        numbered = _NUMBERED.fullmatch(name)
+        if numbered and (not numbered[1] or _DEPTH.search(name)):
+            series.setdefault((numbered[1], _kind(child)), []).append(child)
+    return [child for children in series.values() if len(children) > 1 for child in children]
+
+
+def _is_stack(module: nn.Module) -> bool:
+    if isinstance(module, nn.ModuleDict):
+        return all(key.isdigit() for key in module)
+    return isinstance(module, (nn.ModuleList, nn.Sequential))
+
+
+def _is_stage(module: nn.Module, unique: bool = False) -> bool:
+    """Whether a member of a stack only holds repeated blocks. One with no twin may be a whole tower."""
+    if _repeats(module):
+        return True
+    children = [(name, child) for name, child in _always_run(module) if _has_weights(child)]
+    only_child = sum(map(_has_weights, module.children())) == 1
+    return any(
+        (_repeats(child) and (only_child or bool(_DEPTH.search(name)))) or (unique and _is_stage(child, True))
+        for name, child in children
+        if _DEPTH.search(name) or only_child or not _is_stack(child)
+    )
+
+
+def _repeats(module: nn.Module) -> bool:
+    kinds = Counter(_kind(member) for member in _stack_members(module) if _is_block(member))
+    return _is_stack(module) and any(count > 1 for count in kinds.values())
+
+
+def _always_run(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The children, less the lists of experts, adapters and heads."""
+    for name, child in module.named_children():
+        if not _ALTERNATIVES.search(name) and not _is_choice(name, child, module):
+            yield name, child
+
+
+def _is_choice(name: str, child: nn.Module, parent: nn.Module) -> bool:
+    if not isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+        return False
+    if _ALTERNATIVE.search(name):
+        return True
+    if _DEPTH.search(name):
+        return False
+    members = list(child.children())
+    if members and all(_ALTERNATIVE.search(_kind(member)) for member in members):
+        return True
+    # A router has one score for each member.
+    return any(
+        _ROUTER.search(weight_name.split(".")[0]) and len(members) in weight.shape
+        for weight_name, weight in parent.named_parameters()
+        if not weight_name.startswith(f"{name}.")
+    )
+
+
+def _is_block(module: nn.Module) -> bool:
+    """Whether a module is more than one of torch's bare layers, with or without an adapter around it."""
+    bare = _forward(module).__module__.startswith("torch.nn.") and not any(_always_run(module))
+    return _computes(module) and not bare and not hasattr(module, "base_layer")
+
+
+def _computes(module: nn.Module) -> bool:
+    """Whether a module can be called and has more than the vectors of a norm."""
+    callable_ = _forward(module) is not nn.Module.forward
+    return callable_ and any(
+        nn.parameter.is_lazy(weight) or weight.ndim > 1 for weight in module.parameters()
+    )
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _forward(module: nn.Module) -> Callable[..., object]:
+    return type(module).forward
+
+
+def _kind(module: nn.Module) -> str:
+    # By name: a sharded module has a class of its own, named like the original.
+    return type(module).__name__
