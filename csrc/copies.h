@@ -1,0 +1,133 @@
+// The fused copies, on raw memory. They know nothing of Python, and their caller has checked every size.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <type_traits>
+#include <vector>
+
+#include "formats.h"
+
+namespace hsdp {
+
+// One tensor of a layout, and the layout itself. Counts are in elements; see sharding/layout.py.
+struct Slot {
+  size_t numel, chunk, offset, start;
+};
+
+struct Layout {
+  size_t itemsize, rows, width, flags_offset, unpacked_numel;
+  std::vector<Slot> slots;
+};
+
+// Contiguous values. A missing gradient is not `present`.
+struct Values {
+  char* data = nullptr;
+  size_t numel = 0;
+  Format format = Format::kOther;
+  bool present = false;
+};
+
+// `vectorised(work)` compiles `work` twice on x86-64 and picks at run time. NEON is always there on aarch64.
+#if defined(__x86_64__) && defined(__GNUC__) && !defined(HSDP_PORTABLE_ONLY)
+template <class Work>
+__attribute__((target("avx2"), flatten)) void with_avx2(Work work) {
+  work();
+}
+
+template <class Work>
+void vectorised(Work work) {
+  __builtin_cpu_supports("avx2") ? with_avx2(work) : work();
+}
+#else
+template <class Work>
+void vectorised(Work work) {
+  work();
+}
+#endif
+
+// Rounds twice, after the cast and after the product, like `from.to(dtype).mul_(scale)`.
+template <class To, class From>
+inline void cast_and_scale(typename To::Stored* to, const typename From::Stored* from, size_t count,
+                           float scale) {
+  if constexpr (std::is_same_v<To, From>) {
+    if (scale == 1) {
+      std::copy_n(from, count, to);
+    } else {
+      for (size_t i = 0; i < count; ++i) to[i] = To::narrow(From::widen(from[i]) * scale);
+    }
+  } else if (scale == 1) {
+    for (size_t i = 0; i < count; ++i) to[i] = To::narrow(From::widen(from[i]));
+  } else {
+    for (size_t i = 0; i < count; ++i) to[i] = To::narrow(To::widen(To::narrow(From::widen(from[i]))) * scale);
+  }
+}
+
+template <class To, class From>
+void pack_tensor(const Layout& layout, const Slot& slot, const Values& tensor, typename To::Stored* message,
+                 float scale) {
+  const auto* from = reinterpret_cast<const typename From::Stored*>(tensor.data);
+  vectorised([&layout, slot, from, left = tensor.numel, message, scale]() mutable {
+    for (size_t row = 0; row < layout.rows; ++row) {
+      auto* to = message + row * layout.width + slot.offset;
+      const size_t count = std::min(left, slot.chunk);
+      cast_and_scale<To, From>(to, from, count, scale);
+      std::fill(to + count, to + slot.chunk, typename To::Stored{});
+      from += count;
+      left -= count;
+    }
+  });
+}
+
+inline void pack(const Layout& layout, const std::vector<Values>& tensors, const Values& message, float scale) {
+  with_format(message.format, [&](auto to_format) {
+    using To = decltype(to_format);
+    auto* to = reinterpret_cast<typename To::Stored*>(message.data);
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      with_format(tensors[i].present ? tensors[i].format : message.format, [&](auto from_format) {
+        pack_tensor<To, decltype(from_format)>(layout, layout.slots[i], tensors[i], to, scale);
+      });
+    }
+    auto* flags = to + layout.flags_offset;
+    const size_t tail = layout.width - layout.flags_offset;
+    std::fill_n(flags, tail, typename To::Stored{});
+    for (size_t i = 0; i < tensors.size(); ++i) flags[i] = To::narrow(tensors[i].present ? 1.0f : 0.0f);
+    for (size_t row = 1; row < layout.rows; ++row) std::copy_n(flags, tail, flags + row * layout.width);
+  });
+}
+
+inline void unpack(const Layout& layout, const char* message, char* unpacked) {
+  const size_t itemsize = layout.itemsize;
+  for (const Slot& slot : layout.slots) {
+    for (size_t row = 0; row < layout.rows; ++row) {
+      std::copy_n(message + (row * layout.width + slot.offset) * itemsize, slot.chunk * itemsize,
+                  unpacked + (slot.start + row * slot.chunk) * itemsize);
+    }
+  }
+}
+
+template <class To, class From>
+void add_block(const Values& total, const Values& part, size_t begin, size_t count) {
+  auto* to = reinterpret_cast<typename To::Stored*>(total.data) + begin;
+  const auto* from = reinterpret_cast<const typename From::Stored*>(part.data) + begin;
+  vectorised([to, from, count] {
+    for (size_t i = 0; i < count; ++i) to[i] = To::narrow(To::widen(to[i]) + From::widen(from[i]));
+  });
+}
+
+// Rounds after each part, like repeated `add_`, but a block of the total stays in cache for all of them.
+inline void add(const Values& total, const std::vector<Values>& parts) {
+  constexpr size_t kBlock = 16384;
+  with_format(total.format, [&](auto to_format) {
+    for (size_t begin = 0; begin < total.numel; begin += kBlock) {
+      const size_t count = std::min(kBlock, total.numel - begin);
+      for (const Values& part : parts) {
+        with_format(part.format, [&](auto from_format) {
+          add_block<decltype(to_format), decltype(from_format)>(total, part, begin, count);
+        });
+      }
+    }
+  });
+}
+
+}  // namespace hsdp
