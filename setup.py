@@ -12,7 +12,7 @@ setup(
         Extension(
             "hsdp_runtime._native",
             sources=["csrc/module.cpp"],
-            depends=["csrc/copies.h", "csrc/formats.h"],
+            depends=["csrc/copies.h", "csrc/formats.h", "csrc/vectors.h"],
             extra_compile_args=["/std:c++17"] if sys.platform == "win32" else UNIX_FLAGS,
             define_macros=[("Py_LIMITED_API", "0x030A0000")],
             py_limited_api=True,

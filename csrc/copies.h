@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "formats.h"
+#include "vectors.h"
 
 namespace hsdp {
 
@@ -28,58 +29,27 @@ struct Values {
   bool present = false;
 };
 
-// `vectorised(work)` compiles `work` twice on x86-64 and picks at run time. NEON is always there on aarch64.
-#if defined(__x86_64__) && defined(__GNUC__) && !defined(HSDP_PORTABLE_ONLY)
-template <class Work>
-__attribute__((target("avx2"), flatten)) void with_avx2(Work work) {
-  work();
-}
-
-template <class Work>
-void vectorised(Work work) {
-  __builtin_cpu_supports("avx2") ? with_avx2(work) : work();
-}
-#else
-template <class Work>
-void vectorised(Work work) {
-  work();
-}
-#endif
-
-// Rounds twice, after the cast and after the product, like `from.to(dtype).mul_(scale)`.
-template <class To, class From>
-inline void cast_and_scale(typename To::Stored* to, const typename From::Stored* from, size_t count,
-                           float scale) {
-  if constexpr (std::is_same_v<To, From>) {
-    if (scale == 1) {
-      std::copy_n(from, count, to);
-    } else {
-      for (size_t i = 0; i < count; ++i) to[i] = To::narrow(From::widen(from[i]) * scale);
-    }
-  } else if (scale == 1) {
-    for (size_t i = 0; i < count; ++i) to[i] = To::narrow(From::widen(from[i]));
-  } else {
-    for (size_t i = 0; i < count; ++i) to[i] = To::narrow(To::widen(To::narrow(From::widen(from[i]))) * scale);
-  }
-}
-
 template <class To, class From>
 void pack_tensor(const Layout& layout, const Slot& slot, const Values& tensor, typename To::Stored* message,
                  float scale) {
   const auto* from = reinterpret_cast<const typename From::Stored*>(tensor.data);
-  vectorised([&layout, slot, from, left = tensor.numel, message, scale]() mutable {
-    for (size_t row = 0; row < layout.rows; ++row) {
-      auto* to = message + row * layout.width + slot.offset;
-      const size_t count = std::min(left, slot.chunk);
-      cast_and_scale<To, From>(to, from, count, scale);
-      std::fill(to + count, to + slot.chunk, typename To::Stored{});
-      from += count;
-      left -= count;
+  size_t left = tensor.numel;
+  for (size_t row = 0; row < layout.rows; ++row) {
+    auto* to = message + row * layout.width + slot.offset;
+    const size_t count = std::min(left, slot.chunk);
+    if (std::is_same_v<To, From> && scale == 1) {
+      std::copy_n(reinterpret_cast<const typename To::Stored*>(from), count, to);
+    } else {
+      with_loops([&](auto loops) { loops.template scale<To, From>(to, from, count, scale); });
     }
-  });
+    std::fill(to + count, to + slot.chunk, typename To::Stored{});
+    from += count;
+    left -= count;
+  }
 }
 
-inline void pack(const Layout& layout, const std::vector<Values>& tensors, const Values& message, float scale) {
+inline void pack(const Layout& layout, const std::vector<Values>& tensors, const Values& message,
+                 float scale) {
   with_format(message.format, [&](auto to_format) {
     using To = decltype(to_format);
     auto* to = reinterpret_cast<typename To::Stored*>(message.data);
@@ -110,9 +80,7 @@ template <class To, class From>
 void add_block(const Values& total, const Values& part, size_t begin, size_t count) {
   auto* to = reinterpret_cast<typename To::Stored*>(total.data) + begin;
   const auto* from = reinterpret_cast<const typename From::Stored*>(part.data) + begin;
-  vectorised([to, from, count] {
-    for (size_t i = 0; i < count; ++i) to[i] = To::narrow(To::widen(to[i]) + From::widen(from[i]));
-  });
+  with_loops([&](auto loops) { loops.template add<To, From>(to, from, count); });
 }
 
 // Rounds after each part, like repeated `add_`, but a block of the total stays in cache for all of them.

@@ -35,6 +35,13 @@ struct BFloat16 {
   }
 };
 
+#if defined(__aarch64__) && defined(__GNUC__)
+struct Float16 {
+  using Stored = __fp16;
+  static float widen(__fp16 value) { return value; }
+  static __fp16 narrow(float value) { return static_cast<__fp16>(value); }
+};
+#else
 struct Float16 {
   using Stored = uint16_t;
   static constexpr int32_t kSmallestNormal = 0x0400, kInfinity = 0x7c00, kNaN = 0x7e00;
@@ -60,6 +67,7 @@ struct Float16 {
     return static_cast<uint16_t>(((bits >> 16) & 0x8000) | static_cast<uint32_t>(result));
   }
 };
+#endif
 
 enum class Format { kFloat32, kBFloat16, kFloat16, kOther };
 
