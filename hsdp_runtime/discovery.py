@@ -11,6 +11,8 @@ _ALTERNATIVES = re.compile(r"experts|adapters|lora_|heads$|^parametrizations$", 
 _ALTERNATIVE = re.compile(r"expert|adapter", re.IGNORECASE)
 _ROUTER = re.compile(r"rout|gate|gating|switch|select", re.IGNORECASE)
 _DEPTH = re.compile(r"layer|block|stage", re.IGNORECASE)
+_BLOCK = re.compile(r"(layer|block)$", re.IGNORECASE)
+_BLOCKS = re.compile(r"(layer|block|stage)s$", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.*?)\d+")
 
 
@@ -30,7 +32,8 @@ def _blocks(module: nn.Module, hints: set[str]) -> Iterator[nn.Module]:
     stages = {
         _kind(member)
         for member in members
-        if _kind(member) not in hints and _is_stage(member, unique=kinds[_kind(member)] == 1)
+        if not (_kind(member) in hints and _BLOCK.search(_kind(member)))
+        and _is_stage(member, unique=kinds[_kind(member)] == 1)
     }
     children = [child for _, child in _always_run(module)]
     hinted = Counter(_kind(child) for child in children if _kind(child) in hints and _is_block(child))
@@ -76,12 +79,12 @@ def _is_stage(module: nn.Module, unique: bool = False) -> bool:
     """Whether a member of a stack only holds repeated blocks. One with no twin may be a whole tower."""
     if _repeats(module):
         return True
-    children = [(name, child) for name, child in _always_run(module) if _has_weights(child)]
-    only_child = sum(map(_has_weights, module.children())) == 1
+    bare_holder = sum(map(_has_weights, module.children())) == 1 and not _BLOCK.search(_kind(module))
     return any(
-        (_repeats(child) and (only_child or bool(_DEPTH.search(name)))) or (unique and _is_stage(child, True))
-        for name, child in children
-        if _DEPTH.search(name) or only_child or not _is_stack(child)
+        _repeats(child) and (bare_holder or bool(_BLOCKS.search(name)))
+        if _is_stack(child)
+        else unique and _is_stage(child, unique)
+        for name, child in _always_run(module)
     )
 
 

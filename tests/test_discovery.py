@@ -92,9 +92,15 @@ def test_layers_are_found_by_structure(structure):
 
 
 def test_hint_keeps_a_block_whole_and_finds_blocks_outside_lists():
-    model = Holder(h=blocks(2, lambda: Stage(layers=blocks())), first=Mixer(), last=Mixer())
-    model._no_split_modules = ["Stage", "Mixer"]
+    model = Holder(h=blocks(2, lambda: Block(layers=blocks())), first=Mixer(), last=Mixer())
+    model._no_split_modules = ["Block", "Mixer"]
     assert names(model) == "h.0 h.1 first last"
+
+
+def test_a_stage_is_opened_even_where_the_hint_names_it():
+    model = Holder(stages=blocks(1, lambda: Stage(blocks=blocks(), down=nn.Linear(8, 8))))
+    model._no_split_modules = ["Stage"]
+    assert names(model) == "stages.0.blocks.0 stages.0.blocks.1"
 
 
 def test_a_block_with_a_swapped_class_is_still_one_of_its_kind():
