@@ -1,0 +1,104 @@
+"""What checkpointing must know about Hugging Face models. Nothing here imports transformers."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from .selection import ATTENTION, lineage
+
+logger = logging.getLogger("hsdp_runtime")
+_MLP_OR_NORM = re.compile(r"mlp|moe|experts|ffn|feed_?forward|norm|^ln_", re.IGNORECASE)
+
+
+def switch_cache_off(model: nn.Module) -> None:
+    """A replay would add its keys and values to the cache a second time."""
+    configs = [config for module in model.modules() for config in _configs(getattr(module, "config", None))]
+    if any(map(_shares_keys, configs)):
+        logger.warning(
+            "%s shares keys and values between layers (num_kv_shared_layers), which a replay would disturb. "
+            "Its cache stays on and its attention is not checkpointed; its MLPs and norms are.",
+            type(model).__name__,
+        )
+        return
+    for config in configs:
+        if getattr(config, "use_cache", False):
+            config.use_cache = False
+
+
+def spare_shared_attention(model: nn.Module, chosen: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """Where layers share keys and values, choose their MLPs and norms in place of the whole."""
+    spared = {}
+    for name, module in chosen.items():
+        configs = [owner.config for owner in lineage(model, name) if hasattr(owner, "config")]
+        if not configs or not any(map(_shares_keys, _configs(configs[0]))):
+            spared[name] = module
+        elif any(_is_attention(inner) for inner, _ in module.named_modules()):
+            spared.update(_mlps_and_norms(name, module))
+        elif not _is_attention(name.rpartition(".")[2]):
+            spared[name] = module
+    return spared
+
+
+def is_cache(value: object) -> bool:
+    return hasattr(value, "get_seq_length") and hasattr(value, "update")
+
+
+class OwnCheckpointing:
+    """The model's own `gradient_checkpointing` switches near a layer. They may be set at any time."""
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        layer, *ancestors = lineage(model, name)
+        self.inner = [module for module in layer.modules() if hasattr(module, "gradient_checkpointing")]
+        outer = [module for module in ancestors if hasattr(module, "gradient_checkpointing")]
+        # A layer with a switch of its own ignores its model's.
+        self.outer = [] if layer in self.inner else outer[:1]
+
+    def is_on_inside(self) -> bool:
+        return any(_is_on(module) for module in self.inner)
+
+    def is_on_outside(self) -> bool:
+        return any(_is_on(module) for module in self.outer)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        switched: list[Any] = [module for module in self.inner if _is_on(module)]
+        try:
+            for module in switched:
+                module.gradient_checkpointing = False
+            yield
+        finally:
+            for module in switched:
+                module.gradient_checkpointing = True
+
+
+def _is_on(module: nn.Module) -> bool:
+    return module.gradient_checkpointing is True and module.training
+
+
+def _configs(config: Any, depth: int = 4) -> Iterator[Any]:
+    if depth and hasattr(config, "__dict__"):
+        yield config
+        for name, value in vars(config).items():
+            if name.endswith("config") or name in getattr(config, "sub_configs", ()):
+                yield from _configs(value, depth - 1)
+
+
+def _shares_keys(config: Any) -> bool:
+    return bool(getattr(config, "num_kv_shared_layers", 0))
+
+
+def _is_attention(name: str) -> bool:
+    return bool(ATTENTION.search(name)) and "norm" not in name.lower()
+
+
+def _mlps_and_norms(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        path = f"{prefix}.{name}".lstrip(".")
+        if _MLP_OR_NORM.search(name) and not isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            yield path, child
+        elif not _is_attention(name):
+            yield from _mlps_and_norms(path, child)
