@@ -1,5 +1,35 @@
 """Hybrid sharded data-parallel training for PyTorch."""
 
+from .api import hsdp
 from .errors import HSDPError
+from .module import HSDPModule
+from .optim.clipping import clip_grad_norm_
+from .options import ShardLevel
+from .recompute import (
+    ActivationCheckpointConfig,
+    CheckpointPolicy,
+    apply_activation_checkpointing,
+    checkpoint_wrapper,
+    ignore_sac_ops,
+    make_selective_checkpoint_context_fn,
+)
+from .scheduler.post_backward import PostBackwardFunction
+from .scheduler.scheduler import HSDPScheduler
+from .sharding.copies import has_native_copies
 
-__all__ = ["HSDPError"]
+__all__ = [
+    "ActivationCheckpointConfig",
+    "CheckpointPolicy",
+    "HSDPError",
+    "HSDPModule",
+    "HSDPScheduler",
+    "PostBackwardFunction",
+    "ShardLevel",
+    "apply_activation_checkpointing",
+    "checkpoint_wrapper",
+    "clip_grad_norm_",
+    "has_native_copies",
+    "hsdp",
+    "ignore_sac_ops",
+    "make_selective_checkpoint_context_fn",
+]

@@ -6,8 +6,10 @@ from math import prod
 
 import torch
 
-# HCCL prefers each rank's part of a message in multiples of 512 bytes; matrix kernels want aligned weights.
-ALIGNMENT_BYTES = 512
+# HCCL prefers each rank's part of a message in multiples of 512 bytes.
+ROW_ALIGNMENT_BYTES = 512
+# Matrix kernels want aligned weights. In elements, so that casting a whole buffer keeps its layout.
+WEIGHT_ALIGNMENT = 256
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -38,8 +40,8 @@ class Layout:
         self.dtype, self.rows, self.flags = dtype, rows, flags
         self.numels = [prod(shape) for shape in shapes]
         self.chunks = [-(-shape[0] // rows) * prod(shape[1:]) if shape else 1 for shape in shapes]
-        alignment = ALIGNMENT_BYTES // dtype.itemsize
+        alignment = ROW_ALIGNMENT_BYTES // dtype.itemsize
         *self.offsets, self.flags_offset = accumulate(self.chunks, initial=0)
         self.width = round_up(self.flags_offset + (len(shapes) if flags else 0), alignment)
-        spans = (round_up(rows * chunk, alignment) for chunk in self.chunks)
+        spans = (round_up(rows * chunk, WEIGHT_ALIGNMENT) for chunk in self.chunks)
         *self.starts, self.unpacked_numel = accumulate(spans, initial=0)

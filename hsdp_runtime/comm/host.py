@@ -1,0 +1,152 @@
+"""Agreement between the ranks of a mesh, on the host, so that it never waits for a device."""
+
+import json
+import zlib
+from collections import deque
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from ..compat.distributed import open_host_group
+from ..errors import HSDPError
+
+JOIN_REMEDY = (
+    "Ranks must run the same units in the same order; where they differ on purpose, "
+    "wrap forward and backward in `with model.join():` on every rank."
+)
+_VALUES = 3
+_REMEMBERED_COLLECTIVES = 4096
+
+
+class Topic(IntEnum):
+    """Why a rank exchanges values. All messages have one size, so ranks that disagree on this find out."""
+
+    SHARING_DATA = 1
+    AGREEING_ON_A_PLAN = 2
+    ENDING_BACKWARD = 3
+    INSIDE_JOIN = 4
+
+
+class HostChannel:
+    """The host-side link between some ranks, and the log of their device collectives.
+
+    Models on the same ranks share one, since their collectives form one sequence.
+    """
+
+    def __init__(self, ranks: Sequence[int], group: Any) -> None:
+        self.ranks, self._group = list(ranks), group
+        self.units_made = 0
+        #: Kept here for the scheduler, whose `join()` covers every model on these ranks.
+        self.turns: Any = None
+        self._log: deque[str] = deque(maxlen=_REMEMBERED_COLLECTIVES)
+        self._logged = self._digest = 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HostChannel":
+        return self
+
+    def extremes(self, topic: Topic, *values: int) -> list[tuple[int, int]]:
+        """The least and the greatest of each value over the ranks."""
+        if self._group is None:
+            return [(value, value) for value in values]
+        mine = [topic, *values, *[0] * (_VALUES - len(values))]
+        lowest = self._reduce([*mine, *(-value for value in mine)], dist.ReduceOp.MIN, topic)
+        (first, last), *ranges = (
+            (low, -high) for low, high in zip(lowest, lowest[len(mine) :], strict=False)
+        )
+        if first != last:
+            raise HSDPError(
+                f"Some ranks are {_describe(Topic(first))} while others are {_describe(Topic(last))}; "
+                f"rank {dist.get_rank()} is {_describe(topic)}. {JOIN_REMEDY}"
+            )
+        return ranges[: len(values)]
+
+    def maximum(self, values: list[int], topic: Topic = Topic.AGREEING_ON_A_PLAN) -> list[int]:
+        """The element-wise maximum of a list of any length."""
+        ((shortest, longest),) = self.extremes(topic, len(values))
+        if shortest != longest:
+            raise HSDPError(f"Ranks are {_describe(topic)} for different models. {JOIN_REMEDY}")
+        return self._reduce(values, dist.ReduceOp.MAX, topic) if self._group and values else values
+
+    def share(self, data: Any) -> list[Any]:
+        """Every rank's JSON-ready `data`, in the order of `ranks`."""
+        text = json.dumps(data).encode()
+        ((_, length),) = self.extremes(Topic.SHARING_DATA, len(text))
+        if self._group is None:
+            return [json.loads(text) for _ in self.ranks]
+        mine = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
+        parts = [torch.empty_like(mine) for _ in self.ranks]
+        self._wait(self._group.allgather([parts], [mine]), Topic.SHARING_DATA)
+        return [json.loads(part.numpy().tobytes()) for part in parts]
+
+    def log(self, collective: str, unit_id: int) -> None:
+        self._log.append(collective)
+        self._logged += 1
+        self._digest = (self._digest * 1_000_003 + zlib.crc32(collective.encode()) + unit_id) % (2**61 - 1)
+
+    def compare_logs(self) -> None:
+        """Raise on every rank unless all have issued the same collectives since the last comparison."""
+        try:
+            ((low, high),) = self.extremes(Topic.ENDING_BACKWARD, self._digest)
+            if low != high:
+                logs = self.share([self._logged - len(self._log), list(self._log)])
+                raise HSDPError(
+                    f"Ranks issued different collectives, so this step's gradients were discarded: "
+                    f"{self._first_difference(logs)}. {JOIN_REMEDY}"
+                )
+        finally:
+            self._log.clear()
+            self._logged = self._digest = 0
+
+    def _first_difference(self, logs: list[tuple[int, list[str]]]) -> str:
+        for index in range(max(lost for lost, _ in logs), max(lost + len(log) for lost, log in logs)):
+            doing: dict[str, list[int]] = {}
+            for rank, (lost, log) in zip(self.ranks, logs, strict=True):
+                doing.setdefault(log[index - lost] if index - lost < len(log) else "nothing", []).append(rank)
+            if len(doing) > 1:
+                cases = "; ".join(f"ranks {ranks} issued {what}" for what, ranks in doing.items())
+                return f"as number {index + 1}, {cases}"
+        return f"ranks {self.ranks} ran different models, or diverged too long ago to say where"
+
+    def _reduce(self, values: list[int], operation: Any, topic: Topic) -> list[int]:
+        message = torch.tensor(values, dtype=torch.int64, device="cpu")
+        self._wait(self._group.allreduce(message, operation), topic)
+        return message.tolist()
+
+    def _wait(self, work: dist.Work, topic: Topic) -> None:
+        try:
+            work.wait()
+        except RuntimeError as error:
+            last = f", after {self._log[-1]}" if self._log else ""
+            raise waited_in_vain(f"the other ranks while {_describe(topic)}{last}") from error
+
+
+def _describe(topic: Topic) -> str:
+    return topic.name.lower().replace("_", " ")
+
+
+def waited_in_vain(what: str) -> HSDPError:
+    return HSDPError(
+        f"Rank {dist.get_rank()} was waiting for {what} when the backend gave up. "
+        f"Another rank has died or taken a different path. {JOIN_REMEDY}"
+    )
+
+
+# Links last as long as the job's default group: opening one costs a socket for each pair of ranks.
+_channels: WeakKeyDictionary[Any, dict[tuple[int, ...], HostChannel]] = WeakKeyDictionary()
+
+
+def host_channel(ranks: Sequence[int], like: dist.ProcessGroup, device: torch.device) -> HostChannel:
+    """The channel between `ranks`. The first call is a collective among them."""
+    members = tuple(sorted(ranks))
+    known = _channels.setdefault(dist.group.WORLD, {})
+    if members not in known:
+        group = None
+        if len(members) > 1 and dist.get_backend(like) != "fake":
+            name = f"hsdp/{members[0]}/{zlib.crc32(repr(members).encode())}"
+            group = open_host_group(name, members.index(dist.get_rank()), len(members), like, device)
+        known[members] = HostChannel(members, group)
+    return known[members]

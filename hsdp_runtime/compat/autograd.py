@@ -1,0 +1,51 @@
+"""The state of autograd's engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+#: The running backward's id, or -1 outside backward. A reentrant checkpoint's backward has its own.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+#: False under `autograd.grad` and `backward(inputs=...)`.
+backward_serves_all_leaves: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the running backward succeeds. One that fails drops it uncalled."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+
+
+def in_custom_function() -> bool:
+    """True in the first pass of a reentrant checkpoint, which unlike `no_grad` turns forward AD off too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def will_accumulate(node: torch.autograd.graph.Node) -> bool | None:
+    """Whether this backward fills the `.grad` of a leaf; None if `autograd.grad` asks for it instead."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]] | None:
+    """The live table behind `register_hook`."""
+    return tensor._backward_hooks
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]] | None:
+    """The live table behind `register_post_accumulate_grad_hook`."""
+    return tensor._post_accumulate_grad_hooks

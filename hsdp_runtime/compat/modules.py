@@ -1,0 +1,42 @@
+"""The inside of an `nn.Module`."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+#: `module(...)` runs the first of these attributes that is set. An instance's value wins over its class's.
+COMPILED_CALL, CALL = "_compiled_call_impl", "_call_impl"
+#: A tensor with this attribute counts as an `nn.Parameter` for `isinstance`.
+PARAMETER_MARK = "_is_param"
+#: The method behind `to`, `half`, `cuda` and their like.
+CONVERT = "_apply"
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """What runs the module's hooks and `forward`, whatever the instance has in `CALL`."""
+    return MethodType(type(module)._call_impl, module)
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    module.__dict__["_parameters"] = table
+
+
+def buffer_table(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def drop_cached_weights(module: nn.RNNBase) -> None:
+    """An RNN lists its weights, which would keep them alive. It lists them anew when it runs."""
+    module._flat_weights = [None] * len(module._flat_weights_names)
+    module._flat_weight_refs = [lambda: None] * len(module._flat_weights_names)  # type: ignore[list-item]

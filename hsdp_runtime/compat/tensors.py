@@ -1,0 +1,71 @@
+"""Version counters, storages and the inside of a DTensor."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+
+Spec = DTensorSpec
+
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+#: The local tensor itself, where `to_local()` makes a differentiable view of it.
+local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")
+spec_of: Callable[[torch.Tensor], Spec] = attrgetter("_spec")
+#: Equal for tensors that share memory. Raises for tensors that have no storage, such as sparse ones.
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    """Whether any other tensor refers to `tensor`'s memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage`
+
+
+def make_spec(
+    mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, dtype: torch.dtype
+) -> Spec:
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensorSpec(mesh, tuple(placements), TensorMeta(shape, stride, dtype))
+
+
+def make_dtensor(local: torch.Tensor, spec: Spec) -> DTensor:
+    """Wrap `local` as it is. `from_local` is far slower, and moves an offloaded shard to the device."""
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+def set_local(tensor: DTensor, local: torch.Tensor, spec: Spec) -> None:
+    tensor._local_tensor, tensor._spec = local, spec
+
+
+def shard_within(pieces: int) -> Placement:
+    """`Shard(0)` of a dimension that a later mesh dimension has already cut into `pieces`."""
+    return _StridedShard(0, split_factor=pieces)
+
+
+def join_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
+    """The mesh with the dimensions of both, which must be slices of one named mesh."""
+    if hasattr(DeviceMesh, "_concatenate"):
+        return DeviceMesh._concatenate([outer, inner])
+    from torch.distributed.device_mesh import _mesh_resources  # torch 2.9
+
+    root = _mesh_resources.get_root_mesh(outer)
+    if root != _mesh_resources.get_root_mesh(inner):
+        raise RuntimeError("the meshes are not slices of one mesh")
+    return root[(*(outer.mesh_dim_names or ()), *(inner.mesh_dim_names or ()))]
+
+
+def norms_of(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:
+    """The norm of each tensor, in no particular order, and in fp32 at least."""
+    norms: list[torch.Tensor] = []
+    for dtype, device in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors):
+        alike = [tensor for tensor in tensors if tensor.dtype == dtype and tensor.device == device]
+        norms += torch._foreach_norm(alike, order, dtype=torch.float32 if dtype.itemsize < 4 else None)
+    return norms
+
+
+def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)

@@ -1,0 +1,120 @@
+"""What a sharded model gains: `HSDPModule` is mixed into its class."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from .compat.modules import CONVERT, buffer_table
+from .errors import HSDPError
+from .scheduler.entrances import intercept_method, schedulers_in
+from .scheduler.join import joined
+from .scheduler.runtime import Runtime
+from .scheduler.unsharded import unsharded
+
+
+class HSDPModule(nn.Module):
+    """A module that `hsdp()` has sharded. It is still an instance of its own class."""
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Accumulate gradients without finishing them. The next backward outside the block does that."""
+        before = {runtime: runtime.reducer.sync for runtime in _runtimes(self)}
+        self.set_requires_grad_sync(False)
+        try:
+            yield
+        finally:
+            for runtime, sync in before.items():
+                runtime.reducer.sync = sync
+
+    def set_requires_grad_sync(self, flag: bool) -> None:
+        """`no_sync()` as a switch. What counts is its position when backward runs."""
+        if flag not in (True, False):
+            raise HSDPError(f"set_requires_grad_sync takes True or False, not {flag!r}.")
+        for runtime in _runtimes(self):
+            runtime.set_sync(bool(flag))
+
+    def unsharded(self, writeback: bool = False) -> AbstractContextManager[None]:
+        """Show whole weights in place of shards. With `writeback`, rank 0's edits to them are kept."""
+        return unsharded(schedulers_in(self), writeback)
+
+    def join(self) -> AbstractContextManager[None]:
+        """Let ranks take different paths through the model. Gradients are final when the block ends."""
+        first, *others = dict.fromkeys(runtime.turns for runtime in _runtimes(self))
+        if others:
+            raise HSDPError("join() needs all units of the model to be sharded over the same set of ranks.")
+        return joined(first)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        for scheduler in schedulers_in(self):
+            for param in scheduler.unit.params:
+                if param.holder is not param.param and param.holder.grad is not None:
+                    param.set_grad(None if set_to_none else param.holder.grad.zero_())
+        for runtime in _runtimes(self):
+            runtime.catch_up()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPModule":
+        if hasattr(super(), "__deepcopy__"):
+            return super().__deepcopy__(memo)  # type: ignore[misc]
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise HSDPError(
+            f"A sharded {type(self).__name__} cannot be pickled. Use save() or full_state_dict()."
+        )
+
+
+def _runtimes(model: nn.Module) -> list[Runtime]:
+    return list(dict.fromkeys(scheduler.runtime for scheduler in schedulers_in(model)))
+
+
+def _convert(
+    model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+) -> nn.Module:
+    """`to()` and its like, which frameworks call out of habit: fine if the shards can stay as they are."""
+    for scheduler in schedulers_in(model):
+        for param in scheduler.unit.params:
+            probe = convert(param.local.new_empty(0))
+            if probe.dtype != param.local.dtype or probe.device not in (
+                param.local.device,
+                param.counter.device,
+            ):
+                raise HSDPError(
+                    f"'{param.name}' is sharded and cannot be converted to {probe.dtype} on {probe.device}. "
+                    "Convert the model before hsdp(), or pass param_dtype or cpu_offload."
+                )
+    for module in model.modules() if recurse else [model]:
+        buffers = buffer_table(module)
+        buffers.update({name: convert(buffer) for name, buffer in buffers.items() if buffer is not None})
+    return model
+
+
+def check_names_are_free(model: nn.Module) -> None:
+    for name in ("no_sync", "set_requires_grad_sync", "unsharded", "join"):
+        own = isinstance(getattr(model, name, None), nn.Module | torch.Tensor) or name in vars(model)
+        if own or (hasattr(type(model), name) and not isinstance(model, HSDPModule)):
+            raise HSDPError(f"{type(model).__name__}.{name} would clash with HSDPModule.{name}. Rename it.")
+
+
+@cache
+def sharded_class(base: type[nn.Module]) -> type[HSDPModule]:
+    """It keeps the name of `base`, by which libraries such as transformers look a model's class up."""
+    members: dict[str, Any] = {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        CONVERT: _convert,
+    }
+    for name in dir(base):
+        is_own = name == "forward" or not (name.startswith("_") or hasattr(nn.Module, name))
+        if is_own and inspect.isfunction(method := inspect.getattr_static(base, name)):
+            members[name] = intercept_method(method, name)
+    bases = (HSDPModule,) if base is nn.Module else (HSDPModule, base)
+    return cast(type[HSDPModule], type(base.__name__, bases, members))

@@ -1,0 +1,1 @@
+"""Main parameters, state swap, clipping and layout findings."""

@@ -1,0 +1,102 @@
+"""Gradient clipping by the norm of the whole model's gradient."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from ..comm.collectives import Group
+from ..comm.mesh import current_device
+from ..compat.tensors import local_of, norms_of, scale_all
+from ..errors import HSDPError
+from ..scheduler.optimizer_guard import require_final_gradients
+from ..sharding.param import find_sharded
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2.0
+) -> torch.Tensor:
+    """Scale the gradients so that their joint norm is at most `max_norm`, and return the norm before.
+
+    The result is a plain tensor, equal on every rank. Call this on all ranks.
+    """
+    max_norm, order = float(max_norm), float(norm_type)
+    if not order > 0 or not max_norm >= 0:
+        raise HSDPError(
+            f"clip_grad_norm_ needs norm_type > 0 and max_norm >= 0, not {norm_type} and {max_norm}."
+        )
+    params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    require_final_gradients(params, "clip_grad_norm_()")
+    holders = {id(holder): holder for holder in map(_gradient_holder, params)}
+    by_split = _group_by_split(holder for holder in holders.values() if holder.grad is not None)
+    if not by_split:
+        return torch.tensor(0.0)
+
+    norms = [_norm(grads, groups, device, order) for (groups, device), grads in by_split.items()]
+    total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for grads in by_split.values():
+        for device in {grad.device for grad in grads}:
+            scale_all([grad for grad in grads if grad.device == device], factor.to(device))
+    return total
+
+
+def _gradient_holder(param: torch.Tensor) -> torch.Tensor:
+    sharded = getattr(param, "sharded", None) or find_sharded(param)  # gathered, or a shard
+    return sharded.holder if sharded else param
+
+
+Split = tuple[tuple[dist.ProcessGroup, ...], torch.device]
+
+
+def _group_by_split(holders: Iterable[torch.Tensor]) -> dict[Split, list[torch.Tensor]]:
+    """Local gradients, by the groups that they are split over and the device that those groups serve."""
+    by_split: dict[Split, list[torch.Tensor]] = {}
+    splits: dict[object, Split] = {}
+    for holder in holders:
+        grad = holder.grad
+        assert grad is not None
+        if not isinstance(grad, DTensor):
+            by_split.setdefault(((), grad.device), []).append(grad)
+            continue
+        if isinstance(holder, DTensor) and grad.placements != holder.placements:
+            grad = holder.grad = grad.redistribute(placements=holder.placements)
+        mesh, key = grad.device_mesh, (id(grad.device_mesh), grad.placements)
+        if key not in splits:
+            groups = (
+                mesh.get_group(dim) for dim, place in enumerate(grad.placements) if not place.is_replicate()
+            )
+            splits[key] = tuple(groups), current_device(mesh.device_type)
+        by_split.setdefault(splits[key], []).append(local_of(grad))
+    return by_split
+
+
+def _norm(
+    grads: list[torch.Tensor], groups: tuple[dist.ProcessGroup, ...], device: torch.device, order: float
+) -> torch.Tensor:
+    # NPUs cannot reduce fp64, and half precision would overflow in the sum of powers.
+    has_doubles = device.type != "npu" and any(grad.dtype.to_real() == torch.float64 for grad in grads)
+    dtype = torch.float64 if has_doubles else torch.float32
+    parts = [norm.to(device, dtype) for norm in norms_of([grad for grad in grads if grad.numel()], order)]
+    norm = (
+        torch.linalg.vector_norm(torch.stack(parts), order)
+        if parts
+        else torch.zeros((), dtype=dtype, device=device)
+    )
+    if not groups:
+        return norm
+    is_maximum = math.isinf(order)
+    # A backend's maximum may drop a NaN, so whether there is one travels beside it.
+    message = (
+        torch.stack([norm.nan_to_num(0.0, math.inf), norm.isnan().to(dtype)])
+        if is_maximum
+        else norm.pow(order).view(1)
+    )
+    for group in groups:
+        Group(group).all_reduce(message, dist.ReduceOp.MAX if is_maximum else dist.ReduceOp.SUM).wait(
+            "the gradient norm"
+        )
+    return message[0].masked_fill(message[1] > 0, math.nan) if is_maximum else message[0].pow(1 / order)

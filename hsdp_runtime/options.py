@@ -1,0 +1,59 @@
+"""The options of `hsdp()` and their checks."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+from numbers import Real
+from typing import Any
+
+import torch
+
+from .errors import HSDPError
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class ShardLevel(IntEnum):
+    """What stays sharded within a step: optimizer state, then gradients too, then parameters too."""
+
+    SHARD_OPT = 1
+    SHARD_OPT_GRAD = 2
+    SHARD_OPT_GRAD_PARAM = 3
+
+
+def parse_shard_level(value: Any) -> ShardLevel:
+    for level in ShardLevel:
+        spellings = (str(level.value), f"level{level.value}", level.name.lower())
+        if isinstance(value, ShardLevel) and value is level:
+            return level
+        if type(value) in (int, str) and str(value).lower() in spellings:
+            return level
+    raise HSDPError(f'shard_level must be 1, 2, 3, "level1" to "level3" or a ShardLevel, not {value!r}.')
+
+
+@dataclass(frozen=True)
+class Options:
+    level: ShardLevel
+    param_dtype: torch.dtype | None
+    reduce_dtype: torch.dtype | None
+    cast_inputs: bool
+    comm_async: bool
+    prefetch: int
+    grad_scale: float
+    cpu_offload: bool
+
+    def __post_init__(self) -> None:
+        for name in ("param_dtype", "reduce_dtype"):
+            value = getattr(self, name)
+            valid = value is None or (isinstance(value, torch.dtype) and value in _FLOATS)
+            self._require(name, valid, f"None or one of {', '.join(map(str, _FLOATS))}")
+        for name in ("cast_inputs", "comm_async", "cpu_offload"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        self._require("prefetch", type(self.prefetch) is int and self.prefetch >= 0, "an integer from 0 up")
+        scale: Any = self.grad_scale
+        is_number = isinstance(scale, Real) and not isinstance(scale, bool)
+        self._require("grad_scale", is_number and math.isfinite(scale), "a finite number")
+
+    def _require(self, name: str, valid: bool, expected: str) -> None:
+        if not valid:
+            raise HSDPError(f"{name} must be {expected}, not {getattr(self, name)!r}.")

@@ -1,0 +1,70 @@
+"""The autograd node between a unit's shards and its gathered weights."""
+
+from typing import Any
+
+import torch
+
+from ..compat.autograd import backward_serves_all_leaves, will_accumulate
+from ..errors import HSDPError
+from ..sharding.gradients import shield_hooks
+from ..sharding.param import ShardedParam
+from .backward import Backward
+from .order import Call
+
+
+class PostBackwardFunction(torch.autograd.Function):
+    """Takes the trainable shards and returns their gathered values.
+
+    It is made just before the unit computes, so autograd runs it just after the unit's backward, with all
+    weight gradients at once, whichever way tensors entered or left the unit. It then starts the reduction
+    and frees the weights. The unit's inputs and outputs need no wrapping.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, state: tuple[Backward, Call, list[ShardedParam], list[torch.Tensor]], *shards: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.progress, ctx.call, ctx.params, weights = state
+        ctx.set_materialize_grads(False)
+        return tuple(weights)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, ...]:
+        call = ctx.call
+        wanted = [True] * len(grads)
+        if not backward_serves_all_leaves():
+            wanted = [
+                _is_wanted(param, node)
+                for param, (node, _) in zip(ctx.params, ctx.next_functions, strict=True)
+            ]
+        ctx.progress.begin(call)
+        for param, grad, is_wanted in zip(ctx.params, grads, wanted, strict=True):
+            shield_hooks(param)
+            if grad is not None and is_wanted:
+                call.unit.gradients.receive(param, grad)
+        ctx.progress.end(call)
+        return (None,) * (1 + len(grads))
+
+
+def _is_wanted(param: ShardedParam, node: torch.autograd.graph.Node) -> bool:
+    wanted = will_accumulate(node)
+    if wanted is None:
+        raise HSDPError(
+            f"torch.autograd.grad cannot return the gradient of the sharded parameter '{param.name}', which "
+            "exists only as an average over ranks. Use loss.backward(inputs=...) and read .grad."
+        )
+    return wanted
+
+
+def connect(progress: Backward, call: Call, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Give the stand-ins of trainable parameters their history, even under `no_grad`, as parameters have."""
+    params = call.unit.params
+    trainable = [index for index, param in enumerate(params) if param.param.requires_grad]
+    with torch.enable_grad():
+        if trainable and not torch.is_inference_mode_enabled():
+            chosen = [params[index] for index in trainable]
+            state = (progress, call, chosen, [weights[index] for index in trainable])
+            connected = PostBackwardFunction.apply(state, *[param.param for param in chosen])
+            for index, weight in zip(trainable, connected, strict=True):
+                weights[index] = weight
+        return [param.present(weight) for param, weight in zip(params, weights, strict=True)]

@@ -1,0 +1,173 @@
+"""The hooks around one unit's forward and backward."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..compat import autograd
+from ..compat.dispatch import internal
+from ..compat.tensors import version_of
+from ..errors import HSDPError
+from ..sharding.param import own_part
+from ..sharding.unit import Unit
+from .arguments import InputCast, tensors_in
+from .backward import Backward
+from .order import Call
+from .post_backward import connect
+from .runtime import Runtime
+from .saved_tensors import SavedTensorHooks
+from .surface import Surface
+
+_OUTPUT_OF = "hsdp_runtime.output_of"
+
+
+class Frame:
+    """A forward call under way, with the arguments to run it on."""
+
+    __slots__ = ("args", "call", "cast", "kwargs")
+
+    def __init__(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.call, self.args, self.kwargs = call, args, kwargs
+        self.cast: InputCast | None = None
+
+
+class HSDPScheduler:
+    """Drives one unit: gathers before it computes, and arranges for backward to gather, reduce and free."""
+
+    def __init__(self, unit: Unit, runtime: Runtime, is_parent: bool) -> None:
+        self.unit, self.runtime, self.is_parent = unit, runtime, is_parent
+        self.surface = Surface()
+        self._called_directly: set[object] = set()
+        runtime.turns.schedulers[unit.id] = self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPScheduler":
+        if self.surface.weights is not None:
+            raise HSDPError(f"'{self.name}' cannot be copied while it is gathered. Copy it between calls.")
+        unit, runtime = copy.deepcopy((self.unit, self.runtime), memo)
+        twin = memo[id(self)] = HSDPScheduler(unit, runtime, self.is_parent)
+        twin.surface = copy.deepcopy(self.surface, memo)
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise HSDPError(f"'{self.name}' is sharded and cannot be pickled. Use save() or full_state_dict().")
+
+    @property
+    def name(self) -> str:
+        return self.unit.name
+
+    def pre_forward(
+        self, entrance: object, whole: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Frame | None:
+        """Prepare for a call of the unit's module (`whole`), or of a submodule or method of it.
+
+        Unless the result is None, `post_forward` must follow, even if the call fails.
+        """
+        runtime, unit = self.runtime, self.unit
+        replay = autograd.in_backward()
+        # A checkpoint inside the unit replays submodules that, the first time, ran within the unit's call.
+        direct = whole or not replay or entrance in self._called_directly
+        if not whole and self.surface.is_running:
+            return None
+        if not direct:
+            self._borrow()
+            return None
+        self._called_directly.add(entrance)
+        frame = Frame(runtime.begin_forward(unit, entrance), args, kwargs)
+        undo: list[Callable[[], None]] = []
+        runtime.stack.append(undo)
+        try:
+            undo.append(self._show(frame.call))
+            if unit.options.param_dtype and unit.options.cast_inputs:
+                frame.cast = InputCast(unit.options.param_dtype)
+                frame.args, frame.kwargs = frame.cast.apply((args, kwargs))
+            # Not for submodules: their replay could not tell whether to keep weights from the checkpoint.
+            if whole and unit.frees_early and unit.params and torch.is_grad_enabled():
+                hooks = SavedTensorHooks(runtime, frame.call)
+                autograd.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
+                undo.append(autograd.pop_saved_tensor_hooks)
+        except BaseException:
+            self.post_forward(frame, None)
+            raise
+        return frame
+
+    def post_forward(self, frame: Frame, output: Any) -> None:
+        runtime = self.runtime
+        for undo in reversed(runtime.stack.pop()):
+            undo()
+        has_backward = self._hook_outputs(frame.call, output) or autograd.in_custom_function()
+        runtime.end_forward(frame.call, has_backward, self.is_parent)
+        if frame.cast:
+            frame.cast.undo()
+
+    def _hook_outputs(self, call: Call, output: Any) -> bool:
+        """Start backward's gather early. The hooks are on nodes, so the outputs stay what they are."""
+        if not torch.is_grad_enabled():
+            return False
+        tensors = (output,) if type(output) is torch.Tensor else tensors_in(output)
+        nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+        for node in nodes:
+            metadata: Any = node.metadata
+            if _OUTPUT_OF not in metadata:
+                metadata[_OUTPUT_OF] = []
+                node.register_prehook(partial(_pre_backward, metadata[_OUTPUT_OF]))
+            metadata[_OUTPUT_OF].append((self.runtime.backward, call))
+        return bool(nodes)
+
+    def current_value(self, index: int, shard: Any) -> Any:
+        """What code that reads a parameter should get: the gathered weight while the model computes."""
+        runtime = self.runtime
+        if self.surface.weights is None:
+            if not runtime.stack and not autograd.in_backward():
+                return shard
+            # A backward hook that looks at some parameter must not set off a collective; a replay must.
+            if not (runtime.stack or torch.is_grad_enabled() or runtime.backward.is_open(self.unit)):
+                return shard
+            self._borrow()
+        assert self.surface.weights is not None
+        return self.surface.weights[index] if shard is self.unit.params[index].param else shard
+
+    @torch.compiler.disable
+    def _borrow(self) -> None:
+        """Show the weights until the enclosing call ends, or in a replay until backward has moved on."""
+        runtime = self.runtime
+        call = runtime.new_call(self.unit, True)
+        if call.is_replay:
+            runtime.backward.enter()
+        runtime.residency.need(self.unit, not call.is_replay)
+        hide = self._show(call)
+        if runtime.stack:
+            runtime.stack[-1].append(hide)
+        else:
+            runtime.backward.begin(call, hide)
+
+    @internal()
+    def _show(self, call: Call) -> Callable[[], None]:
+        """Put the gathered weights on the modules, and return what takes them off again."""
+        unit, residency = self.unit, self.runtime.residency
+        weights = connect(self.runtime.backward, call, unit.stand_ins(unit.buffers))
+        counters = [param.counter for param in unit.params]
+        versions = list(map(version_of, counters))
+        residency.hold(unit)
+        self.surface.show(weights, True)
+
+        def hide() -> None:
+            self.surface.hide(weights, True)
+            residency.let_go(unit)
+            for param, weight, version in zip(unit.params, weights, versions, strict=True):
+                if version_of(param.counter) != version or "exposed" in weight.__dict__:
+                    self._keep_edit(param, weight)
+
+        return hide
+
+    @internal()
+    def _keep_edit(self, param: Any, weight: torch.Tensor) -> None:
+        """A module that edits its weights as it runs, say by clamping them, edits the shards too."""
+        param.write_back(own_part(weight))
+
+
+def _pre_backward(calls: list[tuple[Backward, Call]], grads: Any) -> None:
+    for progress, call in reversed(calls):
+        progress.reach_output(call)

@@ -1,0 +1,179 @@
+"""A unit's gradients, from autograd's whole tensors to the DTensors in `.grad`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ..comm.mesh import Topology
+from ..compat.autograd import gradient_hooks
+from ..compat.dispatch import internal
+from ..compat.tensors import local_of, make_dtensor
+from ..errors import HSDPError
+from ..options import Options
+from .param import ShardedParam
+from .pool import BufferPool
+from .reduction import Reduction
+from .traffic import REDUCE_SCATTER, Traffic
+
+
+class Gradients:
+    """A reduction covers the parameters that require a gradient now, whether or not they got one."""
+
+    def __init__(
+        self, params: Sequence[ShardedParam], topology: Topology, options: Options, traffic: Traffic
+    ) -> None:
+        self._params, self._topology, self._options, self._traffic = params, topology, options, traffic
+        #: What autograd has delivered since the last `pack`.
+        self.arrived: dict[ShardedParam, torch.Tensor] = {}
+        #: Those of the trainable parameters, and older ones that still hold gradients.
+        self.reductions: list[Reduction] = []
+        self._current: list[Reduction] = []
+        self._planned_for: list[object] = []
+
+    @property
+    def name(self) -> str:
+        return self._traffic.name
+
+    def receive(self, param: ShardedParam, grad: torch.Tensor) -> None:
+        if grad.requires_grad or grad.is_sparse:
+            grad = grad.detach().to_dense()
+        hooks = gradient_hooks(param.param)
+        if hooks:
+            grad = _apply_hooks(hooks.values(), grad)
+        earlier = self.arrived.get(param)
+        self.arrived[param] = grad if earlier is None else earlier.to(self._reduce_dtype(param)) + grad
+
+    def _reduce_dtype(self, param: ShardedParam) -> torch.dtype:
+        dtype = param.holder.dtype
+        return dtype if dtype.is_complex else self._options.reduce_dtype or dtype
+
+    def plan(self) -> list[Reduction]:
+        """One reduction for each kind of trainable parameter."""
+        trainable = [param.param.requires_grad and param.holder.dtype for param in self._params]
+        if trainable != self._planned_for:
+            kinds: dict[object, list[ShardedParam]] = {}
+            for param, dtype in zip(self._params, trainable, strict=True):
+                if dtype:
+                    kinds.setdefault((dtype, bool(param.shape)), []).append(param)
+            self._current = [self._reduction(params) for params in kinds.values()]
+            self.reductions = [old for old in self.reductions if not old.is_empty] + self._current
+            self._planned_for = trainable
+        return self._current
+
+    def _reduction(self, params: list[ShardedParam]) -> Reduction:
+        dtype = self._reduce_dtype(params[0])
+        if not self._topology.can_reduce(dtype):
+            raise HSDPError(
+                f"The gradient of '{params[0].name}' is {dtype}, which this device cannot reduce. "
+                "Pass reduce_dtype=torch.float32."
+            )
+        return Reduction(params, dtype, self._topology, self._traffic)
+
+    @internal("pack")
+    def pack(self, pool: BufferPool) -> None:
+        arrived, self.arrived = self.arrived, {}
+        scale = self._options.grad_scale / self._topology.size
+        for reduction in self.plan():
+            reduction.pack([arrived.get(param) for param in reduction.params], scale, pool)
+
+    @property
+    def holds_whole(self) -> bool:
+        return any(reduction.whole is not None for reduction in self.reductions)
+
+    @internal("reduce_scatter")
+    def start_scatter(self) -> None:
+        sizes = [reduction.start_scatter() for reduction in self.reductions if reduction.whole is not None]
+        if sizes:
+            self._traffic.issued(REDUCE_SCATTER, sum(sizes))
+
+    @internal("finish_reduce_scatter")
+    def finish_scatter(self, pool: BufferPool) -> None:
+        for reduction in self.reductions:
+            reduction.finish_scatter(pool)
+
+    @internal("all_reduce")
+    def start_average(self) -> None:
+        for reduction in self.reductions:
+            reduction.start_average()
+
+    def wait_for_average(self) -> None:
+        for reduction in self.reductions:
+            reduction.wait_for_average()
+
+    def abandon(self) -> list[Reduction]:
+        """Start afresh without waiting. The result owns the buffers of collectives that may be in flight."""
+        abandoned = self.reductions
+        self.arrived, self.reductions, self._current, self._planned_for = {}, [], [], []
+        return abandoned
+
+    @internal("finish_all_reduce")
+    def finish_average(self) -> None:
+        to_host = self._options.cpu_offload and self._topology.accelerator.asynchronous
+        for reduction in self.reductions:
+            reduction.finish_average(to_host)
+
+
+class _UnlessNone:
+    """Autograd also calls a shard's hooks with None, since its gradient takes another route."""
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self._hook = hook
+
+    def __call__(self, grad: torch.Tensor | None) -> Any:
+        return None if grad is None else self._hook(grad)
+
+
+def shield_hooks(param: ShardedParam) -> None:
+    hooks = gradient_hooks(param.param)
+    for key, hook in (hooks or {}).items():
+        if hooks and not isinstance(hook, _UnlessNone):
+            hooks[key] = _UnlessNone(hook)
+
+
+def _apply_hooks(hooks: Iterable[Callable[..., Any]], grad: torch.Tensor) -> torch.Tensor:
+    for hook in list(hooks):
+        result = hook(grad)
+        grad = grad if result is None else result
+    return grad
+
+
+def publish(reductions: Sequence[Reduction]) -> list[ShardedParam]:
+    """Move finished gradients into `.grad`, and return the parameters that got one."""
+    updated = []
+    for reduction, used in zip(reductions, _read_flags(reductions), strict=True):
+        total = reduction.total().to(reduction.grad_dtype)
+        for param, offset, is_used in zip(reduction.params, reduction.layout.offsets, used, strict=True):
+            if is_used:
+                _accumulate(param, total.as_strided(param.local.shape, param.stride, offset))
+                updated.append(param)
+        reduction.reset()
+    return updated
+
+
+def _accumulate(param: ShardedParam, local: torch.Tensor) -> None:
+    grad, spec = param.holder.grad, param.grad_spec
+    if grad is None:
+        grad = make_dtensor(local.to(param.holder.dtype), spec)
+    else:
+        if grad.placements != spec.placements:  # from a loss term computed on the DTensor itself
+            grad = grad.redistribute(placements=spec.placements)
+        local_of(grad).add_(local)
+    param.set_grad(grad)
+
+
+def _read_flags(reductions: Sequence[Reduction]) -> list[list[bool]]:
+    """Which parameters got a gradient on any rank. Reads each device once, and only if this rank lacks one."""
+    used = [reduction.produced for reduction in reductions]
+    flags: dict[torch.device, dict[int, torch.Tensor]] = {}
+    for index, reduction in enumerate(reductions):
+        if not all(reduction.produced):
+            total = reduction.total()
+            flags.setdefault(total.device, {})[index] = (
+                total.narrow(0, reduction.layout.flags_offset, len(reduction.params)) != 0
+            )
+    for parts in flags.values():
+        values = iter(torch.cat(list(parts.values())).tolist())
+        for index in parts:
+            used[index] = [next(values) for _ in used[index]]
+    return used

@@ -1,0 +1,190 @@
+"""One parameter: its shard, its gradient's home and its stand-in while gathered."""
+
+import copy
+from math import prod
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary, ref
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+
+from ..comm.mesh import Topology
+from ..compat import tensors
+from ..compat.autograd import accumulation_hooks, gradient_hooks
+from ..compat.modules import PARAMETER_MARK
+from ..errors import HSDPError
+from .layout import shard_range
+
+if TYPE_CHECKING:
+    from .unit import Unit
+
+# An index only. An attribute would not do: `Module.to` replaces a DTensor's, and `torch.save` pickles them.
+_by_id: "WeakValueDictionary[int, ShardedParam]" = WeakValueDictionary()
+
+
+def find_sharded(tensor: torch.Tensor) -> "ShardedParam | None":
+    """The record of a sharded parameter, or of the parameter whose gradient `tensor` holds."""
+    return _by_id.get(id(tensor))
+
+
+def own_part(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank has of a tensor before data-parallel sharding: less than all under tensor parallelism."""
+    return tensors.local_of(tensor) if isinstance(tensor, DTensor) else tensor
+
+
+def sharded_spec(original: torch.Tensor, topology: Topology) -> tensors.Spec:
+    mesh = topology.mesh
+    placements: list[Placement] = [Replicate()] * (mesh.ndim - 1)
+    placements.append(Shard(0) if original.dim() else Replicate())
+    if isinstance(original, DTensor):
+        inner = original.device_mesh
+        pieces = prod(inner.size(dim) for dim, place in enumerate(original.placements) if place.is_shard(0))
+        if pieces > 1:
+            placements[-1] = tensors.shard_within(pieces)
+        placements.extend(original.placements)
+        mesh = tensors.join_meshes(mesh, inner)
+    return tensors.make_spec(mesh, placements, original.shape, original.dtype)
+
+
+class ShardedParam:
+    """`param` is the DTensor that users see, and `local` its part on this rank, a view of a flat shard."""
+
+    #: Set by the unit. It is weak, so that dropping a model frees it at once.
+    unit: "ref[Unit]"
+
+    def __init__(self, name: str, original: torch.Tensor, topology: Topology, chunk: torch.Tensor) -> None:
+        self.name = name
+        #: The gathered shape, and the rows of it that this rank owns.
+        self.shape = own_part(original).shape
+        self.stride = torch.empty(self.shape, device="meta").stride()
+        group = topology.shard
+        self.rows = slice(*shard_range(self.shape[0], group.size, group.rank)) if self.shape else ...
+        shape = torch.empty(self.shape, device="meta")[self.rows].shape
+        self.local = chunk[: shape.numel()].view(shape)
+        self.spec = sharded_spec(original, topology)
+        self.parallel_spec = tensors.spec_of(original) if isinstance(original, DTensor) else None
+        self.param: Any = nn.Parameter(tensors.make_dtensor(self.local, self.spec), original.requires_grad)
+        self.param.__dict__.update(original.__dict__)
+        for hook in (gradient_hooks(original) or {}).values():
+            self.param.register_hook(hook)
+        for hook in (accumulation_hooks(original) or {}).values():
+            self.param.register_post_accumulate_grad_hook(hook)
+        #: The tensor whose `.grad` receives the gradient: the parameter, or its fp32 main copy.
+        self.holder: Any = self.param
+        self.grad_spec = self.spec
+        #: Built on the meta device and not written since.
+        self.blank = False
+        #: Every gathered stand-in shares this tensor's version counter, as if all were one parameter.
+        self.counter = torch.empty(0, device=topology.device)
+        self.adopt()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedParam":
+        """As with a plain parameter, the gradient, hooks and attributes stay behind."""
+        twin = copy.copy(self)
+        twin.local, twin.counter = copy.deepcopy(self.local, memo), self.counter.clone()
+        fresh = nn.Parameter(tensors.make_dtensor(twin.local, self.spec), self.param.requires_grad)
+        twin.param = twin.holder = memo.setdefault(id(self.param), fresh)
+        twin.grad_spec = self.spec
+        twin.adopt()
+        return twin
+
+    def adopt(self) -> None:
+        """Make `param` wrap `local`, which making, copying or moving a DTensor replaces with an alias."""
+        tensors.set_local(self.param, self.local, self.spec)
+        self._wrapper_storage = tensors.storage_id(self.param)
+        _by_id[id(self.param)] = self
+
+    def check(self) -> None:
+        """Raise if the parameter no longer shows the shard that gets gathered."""
+        param = self.param
+        if tensors.local_of(param) is self.local and tensors.storage_id(param) == self._wrapper_storage:
+            return
+        local = tensors.local_of(param)
+        if local is self.local:
+            self.adopt()
+            raise HSDPError(
+                f"Assigning to `.data` of '{self.name}' had no effect, because a DTensor ignores it. "
+                "Write in place instead: `param.data.copy_(value)`."
+            )
+        if local.dtype != self.local.dtype or local.device != self.local.device:
+            raise HSDPError(
+                f"'{self.name}' was converted to {local.dtype} on {local.device} after hsdp(). "
+                "Convert the model before sharding it, or pass param_dtype or cpu_offload."
+            )
+        if not local.is_set_to(self.local):
+            self.local.copy_(local.detach())
+        self.adopt()
+
+    def send_gradients_to(self, holder: DTensor) -> None:
+        """From now on reduce and accumulate in `holder`'s dtype, into its `.grad` and `param.main_grad`."""
+        _by_id.pop(id(self.holder), None)
+        self.holder, self.grad_spec = holder, tensors.spec_of(holder)
+        _by_id[id(holder)] = _by_id[id(self.param)] = self
+
+    def set_grad(self, grad: torch.Tensor | None) -> None:
+        self.holder.grad = grad
+        if self.holder is not self.param:
+            self.param.main_grad = grad
+
+    def stand_in(self, buffer: torch.Tensor, start: int) -> torch.Tensor:
+        """The gathered value at `start` of `buffer`, with no autograd history yet."""
+        weight = self.counter.detach()
+        weight.data = buffer.as_strided(self.shape, self.stride, start)
+        return weight
+
+    def present(self, weight: torch.Tensor) -> torch.Tensor:
+        """A stand-in as the module's code should see it."""
+        spec = self.parallel_spec
+        if spec is not None:
+            return DTensor.from_local(
+                weight, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride
+            )
+        weight.__class__ = GatheredWeight
+        weight.sharded = self  # type: ignore[attr-defined]
+        return weight
+
+    def shard_of(self, whole: torch.Tensor) -> DTensor:
+        """A full-size tensor laid out like the parameter, with no communication."""
+        spec = self.parallel_spec
+        if spec is not None:
+            whole = own_part(
+                distribute_tensor(whole.detach(), spec.mesh, spec.placements, src_data_rank=None)
+            )
+        return tensors.make_dtensor(whole.detach()[self.rows].to(self.local), self.spec)
+
+    def write_back(self, weight: torch.Tensor) -> None:
+        """Take this rank's rows of an edited stand-in, keeping full precision where nothing changed."""
+        rows = weight.detach()[self.rows].to(self.local.device)
+        self.local.copy_(torch.where(rows == self.local.to(rows.dtype), self.local, rows))
+
+
+class GatheredWeight(torch.Tensor):
+    """A gathered parameter. It computes as a plain tensor, and notes uses that leave no other trace."""
+
+    __torch_function__ = nn.Parameter.__torch_function__  # the one that does nothing
+    sharded: ShardedParam
+    #: A write through `.data` does not move the version counter.
+    exposed = False
+
+    @property
+    def data(self) -> torch.Tensor:
+        self.exposed = True
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value.shape != self.shape:
+            raise HSDPError(f"'{self.sharded.name}' cannot change its shape after hsdp().")
+        self.data.copy_(value.detach())
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return None if torch.compiler.is_compiling() else self.sharded.param.grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        self.sharded.param.grad = value
+
+
+setattr(GatheredWeight, PARAMETER_MARK, True)

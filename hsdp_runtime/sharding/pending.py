@@ -1,0 +1,74 @@
+"""Placeholders in `.grad` for gradients that are not reduced yet.
+
+No optimizer tells us about its `zero_grad()`, but what it did to a placeholder shows. All placeholders share
+one buffer of negative zeros: they read as zero, clearing them flips the sign, and scaling them does not.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import torch
+
+from ..compat.tensors import local_of, make_dtensor, version_of
+from ..errors import HSDPError
+from .param import ShardedParam
+
+
+class _Mark(NamedTuple):
+    placeholder: torch.Tensor
+    version: int
+    #: What `.grad` held before, from an earlier synchronising backward.
+    settled: torch.Tensor | None
+
+
+class Placeholders:
+    def __init__(self) -> None:
+        self._marks: dict[ShardedParam, _Mark] = {}
+
+    @property
+    def params(self) -> Collection[ShardedParam]:
+        return self._marks.keys()
+
+    def place(self, params: Iterable[ShardedParam]) -> None:
+        zeros: dict[object, torch.Tensor] = {}
+        new = [param for param in dict.fromkeys(params) if param not in self._marks]
+        for param in sorted(new, key=lambda param: -param.local.numel()):
+            local, dtype = param.local, param.holder.dtype
+            if (dtype, local.device) not in zeros:
+                zeros[dtype, local.device] = torch.full(
+                    (local.numel(),), -0.0, dtype=dtype, device=local.device
+                )
+            placeholder = make_dtensor(
+                zeros[dtype, local.device].as_strided(local.shape, param.stride), param.grad_spec
+            )
+            self._marks[param] = _Mark(placeholder, version_of(placeholder), param.holder.grad)
+            param.set_grad(placeholder)
+
+    def remove(self) -> None:
+        """Give back the `.grad`s that the placeholders displaced."""
+        for param, mark in self._marks.items():
+            param.set_grad(mark.settled)
+        self._marks.clear()
+
+    def take_cleared(self) -> dict[ShardedParam, bool]:
+        """Forget the placeholders that were dropped (False) or zeroed in place (True), and return them."""
+        cleared = {}
+        for param, mark in self._marks.items():
+            if param.holder.grad is not mark.placeholder:
+                cleared[param] = False
+            elif version_of(mark.placeholder) != mark.version:
+                if local_of(mark.placeholder).reshape(-1).view(torch.uint8).any():
+                    raise HSDPError(
+                        f"The gradient of '{param.name}' was edited while it was still pending from no_sync() "
+                        "or join(). Scale, clip or step after a synchronising backward; zero_grad() starts over."
+                    )
+                cleared[param] = True
+        for param, in_place in cleared.items():
+            settled = self._marks.pop(param).settled
+            if in_place:
+                param.set_grad(None if settled is None else settled.zero_())
+        if any(cleared.values()):
+            remaining = list(self._marks)  # their shared zeros have lost the sign
+            self.remove()
+            self.place(remaining)
+        return cleared
