@@ -16,6 +16,7 @@ from .recompute import (
 from .scheduler.post_backward import PostBackwardFunction
 from .scheduler.scheduler import HSDPScheduler
 from .sharding.copies import has_native_copies
+from .statistics import stats
 
 __all__ = [
     "ActivationCheckpointConfig",
@@ -32,4 +33,5 @@ __all__ = [
     "hsdp",
     "ignore_sac_ops",
     "make_selective_checkpoint_context_fn",
+    "stats",
 ]

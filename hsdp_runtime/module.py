@@ -105,7 +105,7 @@ def check_names_are_free(model: nn.Module) -> None:
 
 
 @cache
-def sharded_class(base: type[nn.Module]) -> type[HSDPModule]:
+def sharded_class(base: type) -> type[HSDPModule]:
     """It keeps the name of `base`, by which libraries such as transformers look a model's class up."""
     members: dict[str, Any] = {
         "__module__": base.__module__,

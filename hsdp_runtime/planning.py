@@ -174,7 +174,8 @@ def _check_parameter(param: ParamPlan, topology: Topology) -> None:
     if nn.parameter.is_lazy(original):
         problem = "is lazy and has no shape yet. Run one forward before hsdp()"
     elif original.layout != torch.strided or not (type(original) is DTensor or _is_plain(original)):
-        problem = f"is a {type(original).__name__} ({original.layout}); only dense tensors can be sharded. Make it a buffer"
+        problem = f"is a {type(original).__name__} with layout {original.layout}, not a plain dense tensor. "
+        problem += "Register it as a buffer, which stays whole"
     elif original.grad is not None:
         problem = (
             "already has a gradient, which sharding would lose. Step, or call zero_grad(), before hsdp()"

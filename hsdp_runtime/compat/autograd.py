@@ -25,7 +25,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def in_custom_function() -> bool:
@@ -36,7 +36,7 @@ def in_custom_function() -> bool:
 def will_accumulate(node: torch.autograd.graph.Node) -> bool | None:
     """Whether this backward fills the `.grad` of a leaf; None if `autograd.grad` asks for it instead."""
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:
         return None
 

@@ -16,7 +16,7 @@ version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")
 spec_of: Callable[[torch.Tensor], Spec] = attrgetter("_spec")
 #: Equal for tensors that share memory. Raises for tensors that have no storage, such as sparse ones.
-storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 def shares_storage(tensor: torch.Tensor) -> bool:

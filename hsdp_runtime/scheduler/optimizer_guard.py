@@ -48,7 +48,7 @@ def _refuse_gradient(name: str, grad: torch.Tensor) -> None:
 
 def scheduler_of(param: ShardedParam) -> HSDPScheduler | None:
     unit = param.unit()
-    return unit and unit.topology.channel.turns.schedulers.get(unit.id)
+    return unit.topology.channel.turns.schedulers.get(unit.id) if unit else None
 
 
 def runtimes_of(params: Iterable[torch.Tensor]) -> list[Runtime]:

@@ -29,7 +29,8 @@ class Call:
         return self.replayed_in != -1
 
     def next_in_backward(self, count: int) -> list[Unit]:
-        units, call = [], self.previous
+        units: list[Unit] = []
+        call = self.previous
         while call is not None and len(units) < count:
             if call.unit.params:
                 units.append(call.unit)

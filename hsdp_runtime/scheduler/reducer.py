@@ -152,8 +152,8 @@ class Reducer:
             self._erase(cleared)
             if self._turns.active:
                 raise HSDPError(
-                    f"zero_grad() cleared '{next(iter(cleared)).name}' after a backward inside join(), where a "
-                    "rank's gradients cannot be told from the others'. Call it before or after the block."
+                    f"zero_grad() cleared '{next(iter(cleared)).name}' inside join(), where one rank's "
+                    "gradients cannot be told from the others'. Call it before or after the block."
                 )
         return bool(cleared)
 

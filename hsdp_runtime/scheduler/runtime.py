@@ -54,7 +54,7 @@ class Runtime:
         pending = next(iter(self.reducer.placeholders.params), None)
         if pending is not None:
             raise HSDPError(
-                f"{action} was called while the gradient of '{pending.name}' is still pending from no_sync(). "
+                f"{action} was called while the gradient of '{pending.name}' is pending from no_sync(). "
                 "Run the last backward outside no_sync(), or discard the gradients with zero_grad()."
             )
 

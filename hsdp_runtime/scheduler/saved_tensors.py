@@ -78,5 +78,5 @@ class SavedTensorHooks:
         # People and programs search for autograd's own phrase.
         return HSDPError(
             f"A {what} that '{self._call.unit.name}' saved for backward has been modified by an inplace "
-            f"operation (version {version} then, {version_of(tensor)} now). Edit a clone, or edit after backward."
+            f"operation (version {version} then, {version_of(tensor)} now). Edit a clone instead."
         )

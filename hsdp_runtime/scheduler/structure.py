@@ -40,8 +40,8 @@ class StructureWatch:
                     continue
                 if name in owners or (param is not None and param.requires_grad):
                     raise HSDPError(
-                        f"Parameter '{prefix + '.' if prefix else ''}{name}' was added, replaced or removed after "
-                        "hsdp(). Finish building the model first, and change values in place with copy_()."
+                        f"Parameter '{prefix + '.' if prefix else ''}{name}' was added, replaced or removed "
+                        "after hsdp(). Build the whole model first, and change values in place with copy_()."
                     )
                 if param is not None:
                     strangers.append(param)

@@ -163,7 +163,7 @@ def _accumulate(param: ShardedParam, local: torch.Tensor) -> None:
 
 
 def _read_flags(reductions: Sequence[Reduction]) -> list[list[bool]]:
-    """Which parameters got a gradient on any rank. Reads each device once, and only if this rank lacks one."""
+    """Which parameters got a gradient on any rank. Reads the device once, if this rank lacks one."""
     used = [reduction.produced for reduction in reductions]
     flags: dict[torch.device, dict[int, torch.Tensor]] = {}
     for index, reduction in enumerate(reductions):

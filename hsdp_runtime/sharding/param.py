@@ -29,7 +29,7 @@ def find_sharded(tensor: torch.Tensor) -> "ShardedParam | None":
 
 
 def own_part(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank has of a tensor before data-parallel sharding: less than all under tensor parallelism."""
+    """What this rank has of a tensor before we shard it: less than all under tensor parallelism."""
     return tensors.local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
@@ -170,7 +170,7 @@ class GatheredWeight(torch.Tensor):
     @property
     def data(self) -> torch.Tensor:
         self.exposed = True
-        return torch.Tensor.data.__get__(self)
+        return super().data
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:

@@ -59,8 +59,8 @@ class Placeholders:
             elif version_of(mark.placeholder) != mark.version:
                 if local_of(mark.placeholder).reshape(-1).view(torch.uint8).any():
                     raise HSDPError(
-                        f"The gradient of '{param.name}' was edited while it was still pending from no_sync() "
-                        "or join(). Scale, clip or step after a synchronising backward; zero_grad() starts over."
+                        f"The gradient of '{param.name}' was edited while still pending from no_sync() "
+                        "or join(). Scale, clip or step only after a synchronising backward."
                     )
                 cleared[param] = True
         for param, in_place in cleared.items():

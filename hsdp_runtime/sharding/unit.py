@@ -55,8 +55,10 @@ class Unit:
         self.bucket_by_storage: dict[int, int] = {}
         #: Gathered in the shards' own dtype by `unsharded()`. While it is set, gathers are local.
         self.pinned: list[torch.Tensor] | None = None
+        # A device's allocator caches by itself, and pooling every unit's weights would never free them.
+        self._pools_weights = self.frees_early and not self.topology.accelerator.asynchronous
         self._incoming: list[Gather] = []
-        self._lent: list[ref[torch.UntypedStorage] | None] = [None] * len(self.buckets)
+        self._lent: dict[int, ref[torch.UntypedStorage]] = {}
         self._versions = list(map(version_of, self._tensors))
         for param in self.params:
             param.unit = ref(self)
@@ -128,9 +130,7 @@ class Unit:
     @internal("unpack")
     def _unpack(self) -> None:
         gathers, self._incoming = self._incoming, []
-        # A device's allocator caches by itself, and pooling every unit's weights would never free them.
-        pooled = self.frees_early and not self.topology.accelerator.asynchronous
-        allocate = self.pool.take if pooled else self.topology.accelerator.empty
+        allocate = self.pool.take if self._pools_weights else self.topology.accelerator.empty
         targets = self.buffers or self._reclaim()
         self._set_buffers(
             [
@@ -145,15 +145,14 @@ class Unit:
 
     def _reclaim(self) -> list[Any]:
         """Buffers that someone kept a view of. Gathering into them keeps those views up to date."""
-        storages = [lent and lent() for lent in self._lent]
-        return [
-            None
-            if storage is None
-            else torch.empty(0, dtype=bucket.compute_dtype, device=storage.device).set_(
-                storage, 0, (bucket.gathered_numel,)
-            )
-            for bucket, storage in zip(self.buckets, storages, strict=True)
-        ]
+        buffers: list[torch.Tensor | None] = [None] * len(self.buckets)
+        for index, lent in self._lent.items():
+            if (storage := lent()) is not None:
+                bucket = self.buckets[index]
+                empty = torch.empty(0, dtype=bucket.compute_dtype, device=storage.device)
+                buffers[index] = empty.set_(storage, 0, (bucket.gathered_numel,), (1,))
+        self._lent = {}
+        return buffers
 
     def _set_buffers(self, buffers: list[torch.Tensor]) -> None:
         self.buffers = buffers
@@ -171,7 +170,7 @@ class Unit:
     @internal("gather")
     def gather_full_precision(self, into: Sequence[torch.Tensor] | None = None) -> list[torch.Tensor]:
         """Buffers of the caller's own, in the shards' dtypes. A collective."""
-        targets = into or [None] * len(self.buckets)
+        targets: Sequence[torch.Tensor | None] = into or [None] * len(self.buckets)
         gathers = self._arrived(self._start(True))
         return [
             gather.unpack(target, self.topology.accelerator.empty)
@@ -194,11 +193,9 @@ class Unit:
         self._drop_incoming()
         buffers, self.buffers, self.bucket_by_storage = self.buffers, [], {}
         if self.pinned is None:
-            pooled = self.frees_early and not self.topology.accelerator.asynchronous
             for index, buffer in enumerate(buffers):
-                self._lent[index] = (
-                    None if pooled and self.pool.give_back(buffer) else ref(buffer.untyped_storage())
-                )
+                if not (self._pools_weights and self.pool.give_back(buffer)):
+                    self._lent[index] = ref(buffer.untyped_storage())
 
     def stand_ins(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The gathered value of each of `params`."""

@@ -1,0 +1,105 @@
+"""`stats(model)`: what this rank's units and checkpointed layers have done."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from .errors import HSDPError
+from .recompute import LayerStats, layer_stats
+from .scheduler.entrances import schedulers_in
+from .sharding.traffic import ALL_REDUCE, GATHER, REDUCE_SCATTER, Traffic
+
+
+@dataclass(frozen=True)
+class UnitStats:
+    """One unit's totals on this rank.
+
+    Attributes:
+        gathers, reductions: how often its weights were gathered and its gradients reduce-scattered.
+        all_reduces: its messages between replicas.
+        shard_bytes, replicate_bytes: the whole size of its messages on each mesh dimension.
+        wait_seconds: how long the host waited for them. On a device it is mostly the stream that waits.
+        peak_resident_bytes: the size of its gathered weights.
+    """
+
+    gathers: int
+    reductions: int
+    all_reduces: int
+    shard_bytes: int
+    replicate_bytes: int
+    wait_seconds: float
+    peak_resident_bytes: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A snapshot, by module name. It prints as a table."""
+
+    units: dict[str, UnitStats]
+    layers: dict[str, LayerStats]
+
+    def __str__(self) -> str:
+        units = [
+            [
+                name,
+                *map(str, (unit.gathers, unit.reductions, unit.all_reduces)),
+                *map(_size, (unit.shard_bytes, unit.replicate_bytes)),
+                f"{1000 * unit.wait_seconds:.1f} ms",
+                _size(unit.peak_resident_bytes),
+            ]
+            for name, unit in self.units.items()
+        ]
+        layers = [
+            [name, layer.choice, _size(layer.held_bytes), _size(layer.swapped_bytes), str(layer.recomputes)]
+            for name, layer in self.layers.items()
+        ]
+        unit_titles = [
+            "unit",
+            "gathers",
+            "reductions",
+            "all-reduces",
+            "shard",
+            "replicate",
+            "waited",
+            "resident",
+        ]
+        tables = [(unit_titles, units), (["layer", "checkpoint", "held", "swapped", "recomputes"], layers)]
+        text = "\n\n".join(format_table([titles, *rows]) for titles, rows in tables if rows)
+        return text or "no sharded units and no checkpointed layers"
+
+
+def stats(model: nn.Module, reset: bool = False) -> Stats:
+    """The totals since `hsdp()`, or since the units' last `reset`. It involves no other rank."""
+    if not isinstance(model, nn.Module):
+        raise HSDPError(f"stats() takes an nn.Module, not {type(model).__name__}.")
+    records = [scheduler.unit.traffic for scheduler in schedulers_in(model)]
+    snapshot = Stats({traffic.name: _unit_stats(traffic) for traffic in records}, layer_stats(model))
+    if reset:
+        for traffic in records:
+            traffic.reset()
+    return snapshot
+
+
+def _unit_stats(traffic: Traffic) -> UnitStats:
+    return UnitStats(
+        gathers=traffic.counts[GATHER],
+        reductions=traffic.counts[REDUCE_SCATTER],
+        all_reduces=traffic.counts[ALL_REDUCE],
+        shard_bytes=traffic.bytes[GATHER] + traffic.bytes[REDUCE_SCATTER],
+        replicate_bytes=traffic.bytes[ALL_REDUCE],
+        wait_seconds=traffic.wait_seconds,
+        peak_resident_bytes=traffic.peak_resident_bytes,
+    )
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
+
+
+def _size(count: int) -> str:
+    power = min(3, max(0, count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB" if power else f"{count} B"
