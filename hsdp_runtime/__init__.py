@@ -3,7 +3,9 @@
 from .api import hsdp
 from .errors import HSDPError
 from .module import HSDPModule
+from .optim.build import build_optimizer
 from .optim.clipping import clip_grad_norm_
+from .optim.swap_config import OptimizerSwapConfig
 from .options import ShardLevel
 from .recompute import (
     ActivationCheckpointConfig,
@@ -24,9 +26,11 @@ __all__ = [
     "HSDPError",
     "HSDPModule",
     "HSDPScheduler",
+    "OptimizerSwapConfig",
     "PostBackwardFunction",
     "ShardLevel",
     "apply_activation_checkpointing",
+    "build_optimizer",
     "checkpoint_wrapper",
     "clip_grad_norm_",
     "has_native_copies",

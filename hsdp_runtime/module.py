@@ -54,8 +54,8 @@ class HSDPModule(nn.Module):
         super().zero_grad(set_to_none)
         for scheduler in schedulers_in(self):
             for param in scheduler.unit.params:
-                if param.holder is not param.param and param.holder.grad is not None:
-                    param.set_grad(None if set_to_none else param.holder.grad.zero_())
+                if param.holder is not param.param:  # `main_grad` mirrors the `.grad` that was just cleared
+                    param.set_grad(param.param.grad)
         for runtime in _runtimes(self):
             runtime.catch_up()
 

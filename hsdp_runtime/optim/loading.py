@@ -1,0 +1,67 @@
+"""Checks a saved optimizer state against the parameters, before anything is loaded."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from ..errors import HSDPError
+from ..sharding.param import own_part
+from .elementwise import COUNTERS
+from .main_param import laid_out_like, layout_of
+from .slot import Slot, State
+
+MAIN_KEY = "main_param"
+
+
+def match_states(saved: Any, groups: Sequence[Sequence[Slot]], elementwise: bool) -> dict[Any, State]:
+    """The saved state of each slot, by its saved index, with full-size tensors cut to this rank's part."""
+    if not (isinstance(saved, Mapping) and "state" in saved and "param_groups" in saved):
+        raise HSDPError(
+            "load_state_dict() needs an optimizer's state_dict(), with 'state' and 'param_groups'."
+        )
+    theirs, ours = [len(group["params"]) for group in saved["param_groups"]], [len(slots) for slots in groups]
+    if theirs != ours:
+        raise HSDPError(
+            f"The saved optimizer has groups of {theirs} parameters, but this one has {ours}. "
+            "Build it with the same parameter groups."
+        )
+    return {
+        index: {
+            key: _fit(slot, key, value, elementwise) for key, value in saved["state"].get(index, {}).items()
+        }
+        for group, slots in zip(saved["param_groups"], groups, strict=True)
+        for index, slot in zip(group["params"], slots, strict=True)
+    }
+
+
+def _fit(slot: Slot, key: object, value: Any, elementwise: bool) -> Any:
+    param = slot.param
+    if not isinstance(value, torch.Tensor):
+        return value
+    if key in COUNTERS:
+        return value.clone()
+    if value.shape != param.shape and not (elementwise or key == MAIN_KEY):
+        return value  # factored, or of some other form that only its optimizer knows
+    if value.shape == param.shape and isinstance(param, DTensor) and not isinstance(value, DTensor):
+        value = laid_out_like(param, _local_part(slot, param, value.detach()))
+    if layout_of(value) != layout_of(param):
+        raise HSDPError(
+            f"The saved '{key}' of '{slot.name}' is {_describe(value)}, but the parameter is "
+            f"{_describe(param)}. Check that this is the same model; load() converts between meshes."
+        )
+    return value
+
+
+def _local_part(slot: Slot, param: DTensor, whole: torch.Tensor) -> torch.Tensor:
+    if slot.sharded is None:
+        return own_part(distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None))
+    if spec := slot.sharded.parallel_spec:
+        whole = own_part(distribute_tensor(whole, spec.mesh, spec.placements, src_data_rank=None))
+    return whole[slot.sharded.rows]
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    split = f" as {tensor.placements} on {tensor.device_mesh}" if isinstance(tensor, DTensor) else ""
+    return f"{list(tensor.shape)}{split}"

@@ -1,0 +1,92 @@
+"""fp32 main copies of half-precision parameters, and their fp32 gradients.
+
+The fp32 gradient is the parameter's `.grad` itself, so whatever reads, scales or clears gradients works.
+"""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ..compat.autograd import accumulation_hooks
+from ..compat.optimizers import assign_grad
+from ..compat.tensors import local_of, make_dtensor, make_spec, spec_of
+from ..sharding.param import find_sharded, own_part
+
+HALF = (torch.bfloat16, torch.float16)
+
+
+def laid_out_like(param: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    """`local` as this rank's part of a tensor with the layout of `param`."""
+    if not isinstance(param, DTensor):
+        return local
+    if local.dtype == param.dtype:
+        return make_dtensor(local, spec_of(param))
+    return make_dtensor(local, make_spec(param.device_mesh, param.placements, param.shape, local.dtype))
+
+
+def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for tensors whose local parts cover the same elements."""
+    split = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
+    return tensor.shape, own_part(tensor).shape, split
+
+
+def main_copy_of(param: torch.Tensor) -> torch.Tensor:
+    """The copy that an earlier optimizer left, whose precision is worth keeping, or a new one."""
+    main = getattr(param, "main_param", None)
+    if main is not None and layout_of(main) == layout_of(param) and main.device == param.device:
+        return main
+    return laid_out_like(param, own_part(param).detach().float())
+
+
+def take_edits(main: torch.Tensor, weights: torch.Tensor) -> None:
+    """Let `weights` win wherever they are not `main` rounded. Version counters would miss some writes."""
+    torch.where(main.to(weights.dtype) == weights, main, weights, out=main)
+
+
+def attach(param: Any, main: torch.Tensor) -> None:
+    param.main_param = main
+    sharded = find_sharded(param)
+    if sharded:
+        holder: Any = make_dtensor(local_of(main), spec_of(main))
+        holder.__class__, holder.owner = _WideGradient, param
+        sharded.send_gradients_to(holder)
+        sharded.set_grad(param.grad)
+    if _widen not in (accumulation_hooks(param) or {}).values():
+        param.register_post_accumulate_grad_hook(_widen)
+    _widen(param)
+
+
+def detach(param: Any) -> None:
+    """Undo `attach`, if an earlier optimizer did that."""
+    if vars(param).pop("main_param", None) is not None:
+        vars(param).pop("main_grad", None)
+        if sharded := find_sharded(param):
+            sharded.send_gradients_to(param)
+
+
+def clear_mirror(param: Any) -> None:
+    """After `.grad` was dropped, drop `main_grad` too."""
+    if "main_grad" in vars(param):
+        param.main_grad = param.grad
+
+
+class _WideGradient(DTensor):
+    """Tells the runtime to work in fp32, and passes the gradient that it gets on to the parameter."""
+
+    owner: torch.Tensor
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return self.owner.grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        assign_grad(self.owner, value)
+
+
+def _widen(param: Any) -> None:
+    """For gradients that autograd delivers itself: the first becomes fp32, and the next are added to it."""
+    if "main_param" in vars(param) and param.grad is not None and param.grad.dtype in HALF:
+        assign_grad(param, param.grad.detach().float())
+        clear_mirror(param)

@@ -1,0 +1,36 @@
+"""Makes `GradScaler` see an overflow on every rank when one rank's shard holds it.
+
+DTensor's own handler asks only the ranks that split the first gradient, so none if that is a scalar, and
+sends the flag from where the gradients are, which a device-only group refuses under `cpu_offload`.
+"""
+
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from ..comm.collectives import Group
+from ..comm.mesh import current_device
+from ..compat.optimizers import after_unscaling_dtensors
+
+
+@cache
+def share_overflows() -> None:
+    after_unscaling_dtensors(_agree)
+
+
+def _agree(grads: list[torch.Tensor], overflowed: torch.Tensor) -> None:
+    layouts = {
+        (id(grad.device_mesh), grad.placements): grad for grad in grads if isinstance(grad, DTensor)
+    }.values()
+    groups = {
+        grad.device_mesh.get_group(dim): grad.device_mesh.device_type
+        for grad in layouts
+        for dim, placement in enumerate(grad.placements)
+        if not placement.is_replicate()
+    }
+    for group, device_type in groups.items():
+        message = overflowed.to(current_device(device_type), copy=True).view(1)
+        Group(group).all_reduce(message, dist.ReduceOp.MAX).wait("the overflow flag")
+        overflowed.copy_(message.view_as(overflowed))

@@ -1,0 +1,108 @@
+"""One parameter, as users see it and as the stock optimizer sees it."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from ..compat.tensors import local_of
+from ..errors import HSDPError
+from ..sharding.param import find_sharded, own_part
+from . import main_param
+from .elementwise import COUNTERS
+
+State = dict[Any, Any]
+
+
+class Slot:
+    """`target` is what the stock optimizer updates: the parameter or its main copy, whole or local."""
+
+    def __init__(self, param: torch.Tensor, name: str, elementwise: bool, wants_main: bool) -> None:
+        self.param = param
+        self.sharded = find_sharded(param)
+        self.name = self.sharded.name if self.sharded else name
+        unit = self.sharded and self.sharded.unit()
+        self.offloaded = bool(unit and unit.options.cpu_offload)
+        #: Whether `target`, its gradient and its state are the local tensors of DTensors.
+        self.is_local = elementwise and isinstance(param, DTensor)
+        self._wants_main = wants_main and param.dtype in main_param.HALF
+        self.main: torch.Tensor | None = None
+        self.target = self._weights() if self.is_local else param
+        self._make_main()
+
+    def _weights(self) -> torch.Tensor:
+        if self.sharded:
+            self.sharded.check()
+        return own_part(self.param).detach()
+
+    def _make_main(self) -> bool:
+        """Frozen parameters get none until they thaw: under LoRA it would triple the model's size."""
+        if self.main is not None or not (self._wants_main and self.param.requires_grad):
+            return False
+        self.main = main_param.main_copy_of(self.param)
+        self.target = local_of(self.main).detach() if self.is_local else nn.Parameter(self.main)
+        return True
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        return torch.float32 if self._wants_main else self.param.dtype
+
+    def attach(self) -> None:
+        """The only change to the parameter, made once all checks have passed."""
+        if self.main is None:
+            main_param.detach(self.param)
+        else:
+            main_param.attach(self.param, self.main)
+
+    def update_main(self) -> None:
+        if self._make_main():
+            self.attach()
+        if self.main is not None:
+            main_param.take_edits(own_part(self.main), self._weights())
+
+    def load_main(self, local: torch.Tensor | None) -> None:
+        self.update_main()
+        if self.main is not None:
+            own_part(self.main).copy_(self._weights() if local is None else local)
+
+    def update_weights(self) -> None:
+        if self.main is not None:
+            self._weights().copy_(own_part(self.main))
+
+    def lend_gradient(self) -> None:
+        param, grad = self.param, self.param.grad
+        if self.target is param:
+            return
+        if grad is not None and isinstance(param, DTensor):
+            if not isinstance(grad, DTensor):
+                raise HSDPError(
+                    f"The gradient of '{self.name}' is a plain tensor, but the parameter is a DTensor. "
+                    "Edit gradients in place, or build them with torch.zeros_like(param)."
+                )
+            if grad.placements != param.placements:
+                grad = grad.redistribute(placements=param.placements)
+            if self.is_local:
+                grad = local_of(grad)
+        if grad is not None and grad.dtype != self.target.dtype:
+            grad = grad.to(self.target.dtype)
+        self.target.grad = grad
+
+    def take_gradient_back(self) -> None:
+        if self.target is not self.param:
+            self.target.grad = None
+
+    def inner_state(self, state: State) -> State:
+        if not self.is_local:
+            return dict(state)
+        return {key: own_part(value) for key, value in state.items()}
+
+    def outer_value(self, key: object, value: Any) -> Any:
+        if self.is_local and key not in COUNTERS and isinstance(value, torch.Tensor):
+            return main_param.laid_out_like(self.param, value)
+        return value
+
+    def own_copy(self, key: object, value: torch.Tensor) -> torch.Tensor:
+        """Loaded state of the parameter's shape, in memory that this optimizer alone writes."""
+        local = torch.empty_like(self.target, dtype=self.state_dtype)
+        return self.outer_value(key, local.copy_(own_part(value)))
