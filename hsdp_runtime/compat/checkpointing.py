@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -16,6 +17,8 @@ Operator = torch._ops.OpOverload
 OperatorFamily = torch._ops.OpOverloadPacket
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
+#: Calls a function inside a traced checkpoint, where changing a Python object would end the graph.
+call_with_side_effects = _disable_side_effect_safety_checks_for_current_subtracer
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 
@@ -94,6 +97,11 @@ def storages(tensor: torch.Tensor) -> Iterator[torch.UntypedStorage]:
 def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """The module's own buffers; an entry can be rebound without running registration hooks."""
     return module._buffers
+
+
+def has_wrapped_call(module: torch.nn.Module) -> bool:
+    """Whether something stands around the module's whole call, as the runtime does around a unit."""
+    return "_call_impl" in vars(module)
 
 
 def family_name(op: Operator) -> str:

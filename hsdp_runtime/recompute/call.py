@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -34,6 +35,7 @@ class PlainCall(Holding):
         tally = Tally([*shared, *_state_storages(self.layer.module)])
         hooks = enclosing_hooks()
 
+        @torch.compiler.disable
         def pack(tensor: torch.Tensor) -> Saved:
             tally.add(tensor)
             return Saved(tensor, hooks)
@@ -160,10 +162,11 @@ class CheckpointedCall(Holding):
         if self.choice == "full" and not self.measure:
             return self.layer.forward(*args, **kwargs)
         tickets = enclosing_hooks()
-        hooks = saved_tensors_hooks(lambda tensor: self._pack(tensor, tickets), self._unpack)
+        hooks = saved_tensors_hooks(partial(self._pack, tickets=tickets), self._unpack)
         with hooks, self.recorder or nullcontext():
             return self.layer.forward(*args, **kwargs)
 
+    @torch.compiler.disable  # or a compiled submodule that saves a tensor would compile this too
     def _pack(self, tensor: torch.Tensor, tickets: Hooks | None) -> _Slot:
         if self.recorder is not None:
             self.needed_results = len(self.recorder.results)

@@ -21,14 +21,14 @@ def make_selective_checkpoint_context_fn(op_policy: OpPolicy | None = None) -> C
     Use one for all layers of a model, so that swapped tensors share buffers and are fetched ahead.
     """
     check_op_policy(op_policy)
-    return partial(_contexts, op_policy, Swapper(shared=True))
+    return partial(selective_contexts, op_policy, Swapper(shared=True))
 
 
-def _contexts(policy: OpPolicy | None, swapper: Swapper) -> Contexts:
+def selective_contexts(policy: OpPolicy | None, swapper: Swapper | None = None) -> Contexts:
     if is_tracing():
         return _traced_contexts(policy)
     replay = _ReplayContext()
-    return _RecordContext(Recorder(policy), swapper, replay), replay
+    return _RecordContext(Recorder(policy), swapper or Swapper(shared=False), replay), replay
 
 
 def _traced_contexts(policy: OpPolicy | None) -> Contexts:

@@ -43,8 +43,8 @@ def spare_shared_attention(model: nn.Module, chosen: dict[str, nn.Module]) -> di
     return spared
 
 
-def is_cache(value: object) -> bool:
-    return hasattr(value, "get_seq_length") and hasattr(value, "update")
+def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
 
 
 class OwnCheckpointing:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -10,12 +11,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..compat.checkpointing import flatten, in_backward
+from ..compat.checkpointing import call_with_side_effects, has_wrapped_call, in_backward
 from .budget import Budget
 from .call import CheckpointedCall, PlainCall
 from .config import ActivationCheckpointConfig
-from .context_fn import make_selective_checkpoint_context_fn
-from .huggingface import OwnCheckpointing, is_cache
+from .context_fn import selective_contexts
+from .huggingface import OwnCheckpointing, has_cache
 from .ledger import Account, Choice, Ledger
 from .snapshot import Edits
 from .swap import Swapper
@@ -70,7 +71,6 @@ class Layer:
         self.replaced: Callable[..., Any] | None = vars(module).get("forward")
         self.edits = Edits()
         self.may_swap = config.swap_inputs or callable(config.op_policy)
-        self.context_fn = make_selective_checkpoint_context_fn(config.op_policy)
 
     def install(self) -> None:
         vars(self.module)["forward"] = self
@@ -88,9 +88,11 @@ class Layer:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self._unchanged(*args, **kwargs)
-        if torch.compiler.is_compiling() and self.budget is None and not self.config.swap_inputs:
+        if not torch.compiler.is_compiling():
+            return self._eager(args, kwargs)
+        if self.budget is None and not self.config.swap_inputs:
             return self._traced(args, kwargs)
-        return self._eager(args, kwargs)
+        return self._uncompiled(args, kwargs)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         with self.own.suspended():
@@ -109,15 +111,25 @@ class Layer:
     def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The compiler takes over what is saved and replayed, so there is nothing here to measure."""
         own = self.own.is_on_inside() or self.own.is_on_outside()
-        if self.config.mode == "off" or own or any(is_cache(value) for value in (*args, *kwargs.values())):
+        if self.config.mode == "off" or own or has_cache(args, kwargs):
             return self._unchanged(*args, **kwargs)
 
         def forward(*args: Any) -> Any:
-            return self._unchanged(*args, **kwargs)
+            return call_with_side_effects(lambda: self._unchanged(*args, **kwargs))
 
         if self.config.mode == "full":
             return checkpoint(forward, *args, use_reentrant=False)
-        return checkpoint(forward, *args, use_reentrant=False, context_fn=self.context_fn)
+        contexts = partial(selective_contexts, self.config.op_policy)
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts)
+
+    @torch.compiler.disable
+    def _uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        warnings.warn(
+            'Layers under mode "auto" or swap_inputs run uncompiled, because a compiled graph hides what it '
+            'saves. Compile the modules inside them, or use mode "full" or "selective".',
+            stacklevel=2,
+        )
+        return self._eager(args, kwargs)
 
     @torch.compiler.disable
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -138,7 +150,7 @@ class Layer:
     def _start_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PlainCall | CheckpointedCall:
         if self.config.mode == "off" and not self.own.is_on_inside():
             return PlainCall(self)
-        if any(map(is_cache, flatten((args, kwargs))[0])):
+        if has_cache(args, kwargs):
             warnings.warn(
                 "Layers that are given a key-value cache are not checkpointed, since a replay would write to "
                 "it again. Pass use_cache=False when training.",
@@ -151,5 +163,5 @@ class Layer:
             return CheckpointedCall(self, self.budget.choose(self.account))
         # A sharded unit inside the layer gathers its weights on replay, unseen by the recorder.
         inner = (module for module in self.module.modules() if module is not self.module)
-        self.account.communicates |= any("_call_impl" in vars(module) for module in inner)
+        self.account.communicates |= any(map(has_wrapped_call, inner))
         return CheckpointedCall(self, "full", measure=True)

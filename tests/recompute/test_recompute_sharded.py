@@ -1,0 +1,172 @@
+"""Checkpointing inside sharded units, on real ranks, against the unsharded model."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks, run_ranks
+from recompute_models import (
+    MODELS,
+    MODES,
+    Block,
+    Config,
+    Decoder,
+    choices,
+    config_for,
+    held,
+    loss_of,
+    recomputes,
+    unchecked_bytes,
+)
+from strict_device import strict_device
+
+from hsdp_runtime import HSDPError, hsdp
+from hsdp_runtime.recompute import apply_activation_checkpointing
+
+AMPLE = Config("auto", memory_budget="1GiB")
+
+
+def check_step(model, plain, step=0, lengths=(8, 8)):
+    model.zero_grad()
+    plain.zero_grad()
+    loss_of(model, lengths[dist.get_rank()], seed=2 * step + dist.get_rank()).backward()
+    for rank, length in enumerate(lengths):
+        (loss_of(plain, length, seed=2 * step + rank) / 2).backward()
+    for (name, shard), weight in zip(model.named_parameters(), plain.parameters(), strict=True):
+        gradient = None if shard.grad is None else shard.grad.full_tensor()
+        torch.testing.assert_close({name: gradient}, {name: weight.grad})
+
+
+def sharded_pair(plain, config, **options):
+    return hsdp(copy.deepcopy(plain), activation_checkpoint=config, **options), plain
+
+
+@pytest.mark.parametrize(("name", "level"), [*((name, 3) for name in MODELS), ("decoder", 1), ("decoder", 2)])
+@on_ranks(2)
+def test_gradients_match_in_every_mode(name, level):
+    plain = MODELS[name]()
+    for mode in MODES:
+        model, _ = sharded_pair(plain, config_for(mode, plain), shard_level=level)
+        for step in range(2 if mode == "auto" else 1):
+            check_step(model, plain, step)
+        assert all(recomputes(model)) and list(model.state_dict()) == list(plain.state_dict())
+
+
+@on_ranks(2)
+def test_gathered_weights_are_neither_counted_nor_kept():
+    gathered = []
+
+    class Spied(Block):
+        def forward(self, x):
+            gathered.append(weakref.ref(self.attn.qkv.weight.untyped_storage()))
+            return super().forward(x)
+
+    save_all = Config("selective", op_policy=lambda *args, **kwargs: True)
+    for config in (AMPLE, save_all, Config("full", layers=2)):
+        model, plain = sharded_pair(Decoder(block=Spied), config)
+        apply_activation_checkpointing(plain, config)
+        for step in range(2):
+            check_step(model, plain, step)
+        gathered.clear()
+        loss = loss_of(model)
+        assert held(model) == held(plain) > 0
+        # The pool may hand one buffer to every layer, but only if no layer holds on to it.
+        assert len({id(storage()) for storage in gathered if storage() is not None}) <= 2
+        loss.backward()
+
+
+@on_ranks(2)
+def test_swap_beside_the_runtimes_own_transfers():
+    plain = Decoder()
+    with strict_device() as device:
+        model, _ = sharded_pair(plain, config_for("swap", plain))
+        check_step(model, plain)
+    assert {"to_host", "to_device", "all_gather"} <= {entry.kind for entry in device.trace}
+
+
+def test_ranks_agree_on_the_plan_that_the_longest_batch_needs():
+    def train():
+        plain = Decoder()
+        budget = unchecked_bytes(plain) * 3 // 4
+        model, _ = sharded_pair(plain, Config("auto", memory_budget=budget))
+        for step in range(2):
+            check_step(model, plain, step, lengths=(2, 8))
+        assert held(model) <= budget
+        return choices(model)
+
+    short, long = run_ranks(train)
+    assert short == long and len(set(short)) > 1
+
+
+@on_ranks(2)
+def test_a_budget_too_small_for_one_rank_fails_on_all():
+    model = hsdp(Decoder(), activation_checkpoint=Config("auto", memory_budget=5000))
+    with pytest.raises(HSDPError, match="minimum for this batch is 16384 bytes"):
+        loss_of(model, length=(2, 32)[dist.get_rank()])
+
+
+class Talking(Block):
+    def forward(self, x):
+        mean = x.detach().mean()
+        dist.all_reduce(mean)
+        return super().forward(x + 0 * mean)
+
+
+@pytest.mark.parametrize("kind", ["plain", "collective", "inner units"])
+@pytest.mark.filterwarnings("ignore:This batch does not fit")
+@on_ranks(2, limit=30)
+def test_one_ranks_longer_batch_changes_only_layers_without_collectives(kind):
+    plain = Decoder(block=Talking if kind == "collective" else Block)
+    model = copy.deepcopy(plain)
+    units = [part for layer in model.layers for part in (layer.attn, layer.mlp)]
+    config = Config("auto", memory_budget=unchecked_bytes(Decoder()) + 100)
+    hsdp(model, units=units if kind == "inner units" else "auto", activation_checkpoint=config)
+    for step, lengths in enumerate([(8, 8), (8, 8), (8, 16)]):
+        check_step(model, plain, step, lengths)
+    assert ("full" in choices(model)) == (kind == "plain" and dist.get_rank() == 1)
+
+
+@on_ranks(2, limit=30)
+def test_a_layer_with_collectives_stays_checkpointed_where_ranks_cannot_agree():
+    blocks = iter([Block, Talking])
+    model = apply_activation_checkpointing(Decoder(2, lambda: next(blocks)()), AMPLE)
+    for _ in range(2):
+        loss_of(model).backward()
+    assert choices(model) == ["none", "full"]
+
+
+@on_ranks(2, limit=30)
+def test_ranks_that_skip_layers_still_agree():
+    class Dropping(Decoder):
+        def forward(self, ids):
+            return self.layers[ids.shape[1] % 2](self.embed(ids)).square().mean()
+
+    model, plain = sharded_pair(Dropping(2), AMPLE, units=())
+    for step in range(2):
+        check_step(model, plain, step, lengths=(8, 7))
+    assert choices(model)[dist.get_rank()] == "none"
+
+
+@on_ranks(2, limit=30)
+def test_uneven_numbers_of_batches_put_the_plan_off():
+    model, plain = sharded_pair(Decoder(2), AMPLE)
+    with model.join():
+        for _ in range(1 + 2 * dist.get_rank()):
+            loss_of(model).backward()
+    assert choices(model) == ["full"] * 2
+    for step in range(2):
+        check_step(model, plain, step)
+    assert choices(model) == ["none"] * 2
+
+
+@on_ranks(2)
+def test_a_copy_of_a_sharded_model_and_compiled_units():
+    model, plain = sharded_pair(Decoder(2, lambda: Block(dropout=0)), "selective")
+    twin = copy.deepcopy(model)
+    check_step(twin, plain)
+    assert recomputes(twin) == [1, 1] and recomputes(model) == [0, 0]
+    for layer in model.layers:
+        layer.compile(backend="aot_eager")
+    check_step(model, plain)
