@@ -1,6 +1,10 @@
 """Hybrid sharded data-parallel training for PyTorch."""
 
 from .api import hsdp
+from .checkpoint.export import full_state_dict, save_pretrained
+from .checkpoint.initialise import init_weights
+from .checkpoint.pretrained import load_pretrained
+from .checkpoint.resume import load, save
 from .errors import HSDPError
 from .module import HSDPModule
 from .optim.build import build_optimizer
@@ -33,9 +37,15 @@ __all__ = [
     "build_optimizer",
     "checkpoint_wrapper",
     "clip_grad_norm_",
+    "full_state_dict",
     "has_native_copies",
     "hsdp",
     "ignore_sac_ops",
+    "init_weights",
+    "load",
+    "load_pretrained",
     "make_selective_checkpoint_context_fn",
+    "save",
+    "save_pretrained",
     "stats",
 ]

@@ -1,0 +1,64 @@
+"""Which box of a tensor this rank holds. A plain tensor counts as distributed over this rank alone."""
+
+import zlib
+from math import prod
+
+import torch
+from torch.distributed.tensor import DTensor, Placement, Replicate
+
+from ..compat.dcp import Piece, pieces_cut_first
+from ..compat.tensors import local_of, make_dtensor, make_spec
+from ..errors import HSDPError
+from ..sharding.layout import shard_range
+
+
+def _cut_dim(placement: Placement) -> int | None:
+    return getattr(placement, "dim", None)
+
+
+def piece_of(tensor: torch.Tensor, key: str) -> Piece:
+    if not isinstance(tensor, DTensor):
+        return Piece(tensor.detach(), [0] * tensor.dim(), list(tensor.shape))
+    mesh, placements = tensor.device_mesh, tensor.placements
+    offset, size = [0] * tensor.dim(), list(tensor.shape)
+    is_box = True
+    # Tensor parallelism cuts first, although its mesh dimension comes last.
+    for axis in sorted(range(mesh.ndim), key=lambda axis: pieces_cut_first(placements[axis])):
+        dim = _cut_dim(placements[axis])
+        if dim is not None:
+            start, stop = shard_range(size[dim], mesh.size(axis), mesh.get_local_rank(axis))
+            offset[dim], size[dim] = offset[dim] + start, stop - start
+            later = [
+                mesh.size(each) for each in range(axis + 1, mesh.ndim) if _cut_dim(placements[each]) == dim
+            ]
+            is_box &= pieces_cut_first(placements[axis]) in (1, prod(later))
+    local = local_of(tensor).detach()
+    if not is_box or (list(local.shape) != size and (local.numel() or prod(size))):
+        raise HSDPError(
+            f"'{key}' has the placements {placements}, whose local part is not a slice of the whole. "
+            "Redistribute it to Shard and Replicate."
+        )
+    return Piece(local, offset, list(tensor.shape))
+
+
+def holders(tensor: torch.Tensor | None, own_rank: int) -> list[int]:
+    return tensor.device_mesh.mesh.flatten().tolist() if isinstance(tensor, DTensor) else [own_rank]
+
+
+def is_writer(tensor: torch.Tensor, key: str) -> bool:
+    """True on one of the replicas of each piece. Which one depends on the key, so that all share the work."""
+    if not isinstance(tensor, DTensor):
+        return True
+    mesh, lot = tensor.device_mesh, zlib.crc32(key.encode(errors="replace"))
+    replicated = (axis for axis, placement in enumerate(tensor.placements) if placement.is_replicate())
+    return all(mesh.get_local_rank(axis) == lot % mesh.size(axis) for axis in replicated)
+
+
+def empty_on_host(shape: torch.Size, dtype: torch.dtype, like: torch.Tensor | None) -> torch.Tensor:
+    """A tensor on the mesh of `like`, if that has one: cut like it if it has its shape, else replicated."""
+    if not isinstance(like, DTensor):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    mesh, is_cut = like.device_mesh, shape == like.shape
+    local = torch.empty(local_of(like).shape if is_cut else shape, dtype=dtype, device="cpu")
+    placements = like.placements if is_cut else [Replicate()] * mesh.ndim
+    return make_dtensor(local, make_spec(mesh, placements, shape, dtype))

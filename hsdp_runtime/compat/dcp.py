@@ -1,0 +1,167 @@
+"""The storage layer of `torch.distributed.checkpoint`, driven without its collectives.
+
+Those send pickles over a registered process group, which on a device-only job means over the device.
+"""
+
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import _StorageInfo, _StoragePrefix
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    StorageMeta,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.tensor import Placement
+from torch.distributed.tensor.placement_types import _StridedShard
+
+METADATA_FILE = ".metadata"
+#: Modules that torch's wrappers put into the names of the parameters inside them.
+WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+
+
+class Piece(NamedTuple):
+    """The box of a tensor of `shape` that starts at `offset` and holds `local`."""
+
+    local: torch.Tensor
+    offset: Sequence[int]
+    shape: Sequence[int]
+
+
+class Location(NamedTuple):
+    """Where a piece was written, as JSON-ready data."""
+
+    key: str
+    offset: Sequence[int]
+    size: Sequence[int]
+    file: str
+    start: int
+    length: int
+
+
+def _chunk(offset: Sequence[int], size: Sequence[int]) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(offset), torch.Size(size))
+
+
+class _Planner:
+    """What the storage layer asks of a planner: the memory behind each item."""
+
+    def __init__(self, pieces: Mapping[str, Piece]) -> None:
+        self._pieces = pieces
+
+    def resolve_data(self, item: WriteItem) -> torch.Tensor:
+        local = self._pieces[item.index.fqn].local
+        # A fresh plain tensor, or the attributes of a subclass would be pickled with it.
+        return torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local)
+
+    def resolve_tensor(self, item: Any) -> torch.Tensor:
+        box = zip(item.dest_offsets, item.lengths, strict=True)
+        return self._pieces[item.dest_index.fqn].local[tuple(slice(at, at + length) for at, length in box)]
+
+    def commit_tensor(self, item: Any, tensor: torch.Tensor) -> None:
+        """The reader has written through the view."""
+
+
+class _Writer(FileSystemWriter):
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta()  # the stock one records the folder's absolute path
+
+
+def write_pieces(folder: Path, prefix: str, pieces: Mapping[str, Piece]) -> list[Location]:
+    """Write and sync one file, whose name starts with `prefix`. It passes through host memory as a whole."""
+    items = [
+        WriteItem(
+            MetadataIndex(key, offset),
+            WriteItemType.SHARD,
+            tensor_data=TensorWriteData(
+                _chunk(offset, local.shape), TensorProperties(local.dtype), torch.Size(shape)
+            ),
+        )
+        for key, (local, offset, shape) in pieces.items()
+    ]
+    plan = SavePlan(items, storage_data=_StoragePrefix(prefix))
+    locations = []
+    for result in (
+        _Writer(folder, per_thread_copy_ahead=0).write_data(plan, cast(Any, _Planner(pieces))).wait()
+    ):
+        key, at = result.index.fqn, result.storage_data
+        piece = pieces[key]
+        locations.append(
+            Location(key, piece.offset, piece.local.shape, at.relative_path, at.offset, at.length)
+        )
+    return locations
+
+
+def write_metadata(
+    folder: Path, tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], locations: Iterable[Location]
+) -> None:
+    entries: dict[str, Any] = {
+        key: TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), [])
+        for key, (dtype, shape) in tensors.items()
+    }
+    results = []
+    for key, offset, size, file, start, length in locations:
+        entries[key].chunks.append(_chunk(offset, size))
+        results.append(WriteResult(MetadataIndex(key, offset), length, _StorageInfo(file, start, length)))
+    _Writer(folder).finish(Metadata(entries), [results])
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """Builds the records that metadata consists of, and calls nothing else."""
+
+    _HELPERS = (
+        ("torch", "Size"),
+        ("torch.serialization", "_get_layout"),
+        (_StorageInfo.__module__, _StorageInfo.__name__),
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in self._HELPERS:
+            return super().find_class(module, name)
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        if module == Metadata.__module__ and name.isidentifier():
+            found = super().find_class(module, name)
+            if isinstance(found, type) and found.__module__ == module:
+                return found
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is no part of checkpoint metadata")
+
+
+class Storage:
+    """The tensors in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        with open(folder / METADATA_FILE, "rb") as file:
+            metadata = _MetadataUnpickler(file).load()
+        self._entries: dict[str, TensorStorageMetadata] = metadata.state_dict_metadata
+        self.tensors = {key: (entry.properties.dtype, entry.size) for key, entry in self._entries.items()}
+        self.files: set[str] = {at.relative_path for at in metadata.storage_data.values()}
+        self._reader = FileSystemReader(folder)
+        self._reader.set_up_storage_reader(metadata, False)
+
+    def read(self, key: str, into: Piece) -> None:
+        if into.local.numel():
+            wanted = [_chunk(into.offset, into.local.shape)]
+            plan = LoadPlan(create_read_items_for_chunk_list(key, self._entries[key], wanted))
+            self._reader.read_data(plan, cast(Any, _Planner({key: into}))).wait()
+
+
+def pieces_cut_first(placement: Placement) -> int:
+    """Into how many pieces later mesh dimensions cut a tensor dimension before `placement` shards it."""
+    return int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
+
+
+def transient_buffer_names(module: nn.Module) -> set[str]:
+    """The module's own buffers that `state_dict()` leaves out."""
+    return module._non_persistent_buffers_set
