@@ -47,7 +47,7 @@ def _as_groups(source: object) -> list[Group]:
         source = source.parameters()
     if isinstance(source, torch.Tensor | dict | set | str) or not isinstance(source, Iterable):
         raise HSDPError(
-            f"build_optimizer() takes a model, or a list of parameters or groups, not a {type(source).__name__}."
+            f"build_optimizer() takes a model or a list of parameters or groups, not {type(source).__name__}."
         )
     items = list(source)
     return items if any(isinstance(item, dict) for item in items) else [{"params": items}]

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from ..errors import HSDPError
-from ..sharding.param import own_part
 from .elementwise import COUNTERS
-from .main_param import laid_out_like, layout_of
+from .main_param import layout_of
 from .slot import Slot, State
 
 MAIN_KEY = "main_param"
@@ -45,21 +44,13 @@ def _fit(slot: Slot, key: object, value: Any, elementwise: bool) -> Any:
     if value.shape != param.shape and not (elementwise or key == MAIN_KEY):
         return value  # factored, or of some other form that only its optimizer knows
     if value.shape == param.shape and isinstance(param, DTensor) and not isinstance(value, DTensor):
-        value = laid_out_like(param, _local_part(slot, param, value.detach()))
+        value = slot.part_of(value.detach())
     if layout_of(value) != layout_of(param):
         raise HSDPError(
             f"The saved '{key}' of '{slot.name}' is {_describe(value)}, but the parameter is "
             f"{_describe(param)}. Check that this is the same model; load() converts between meshes."
         )
     return value
-
-
-def _local_part(slot: Slot, param: DTensor, whole: torch.Tensor) -> torch.Tensor:
-    if slot.sharded is None:
-        return own_part(distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None))
-    if spec := slot.sharded.parallel_spec:
-        whole = own_part(distribute_tensor(whole, spec.mesh, spec.placements, src_data_rank=None))
-    return whole[slot.sharded.rows]
 
 
 def _describe(tensor: torch.Tensor) -> str:

@@ -53,7 +53,9 @@ def attach(param: Any, main: torch.Tensor) -> None:
         sharded.send_gradients_to(holder)
         sharded.set_grad(param.grad)
     if _widen not in (accumulation_hooks(param) or {}).values():
-        param.register_post_accumulate_grad_hook(_widen)
+        trainable = param.requires_grad  # a frozen parameter refuses hooks, but may thaw
+        param.requires_grad_().register_post_accumulate_grad_hook(_widen)
+        param.requires_grad_(trainable)
     _widen(param)
 
 

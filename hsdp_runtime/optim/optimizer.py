@@ -20,6 +20,7 @@ from .main_param import clear_mirror
 from .recipe import Group, Recipe, settings_of
 from .slot import Slot
 from .swap import StandIns, StateSwap
+from .whole import step_on_whole
 
 
 class ShardedOptimizer(Optimizer):
@@ -65,7 +66,7 @@ class ShardedOptimizer(Optimizer):
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:  # type: ignore[override]
-        if not self._recipe.elementwise:
+        if self._recipe.steps_on_dtensors:
             arguments = [self._reevaluating(closure)] if closure else []
             return self._on_all(step_without_hooks(self._stock))(*arguments, **options)
         loss = self._evaluate(closure) if closure else None
@@ -74,8 +75,12 @@ class ShardedOptimizer(Optimizer):
             if self._swap:
                 self._plan_swap(self._swap)
                 self._swap.step(slots, self.state, self._update)
-            else:
+            elif self._recipe.elementwise:
                 self._update(slots, {})
+            else:
+                for slot in slots:
+                    with self._lending([slot], {}):
+                        step_on_whole(self._stock, slot)
         return loss
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
@@ -197,7 +202,7 @@ class ShardedOptimizer(Optimizer):
             self._plan_swap(self._swap)
         for slot in slots:
             for key, value in tensors[slot].items():
-                if self.state[slot.param][key] is value:  # the swap has not taken it
+                if not (self._swap and self._swap.holds(slot, key)):
                     self.state[slot.param][key] = slot.own_copy(key, value)
         run_load_post_hooks(self)
 
@@ -230,7 +235,7 @@ def _update_weights(slots: Sequence[Slot]) -> None:
     for slot in slots:
         slot.update_weights()
     # A write to a local tensor does not count as one to its DTensor.
-    increment_version([slot.param for slot in slots if slot.target is not slot.param])
+    increment_version([slot.param for slot in slots if slot.param.grad is not None])
 
 
 def _indices(state_dict: dict[str, Any]) -> list[Any]:

@@ -14,6 +14,7 @@ from ..errors import HSDPError
 from .elementwise import ELEMENTWISE
 from .slot import Slot
 from .swap_config import OptimizerSwapConfig, check_swap
+from .whole import MATRIXWISE
 
 Group = dict[str, Any]
 Slots = dict[torch.Tensor, Slot]
@@ -33,6 +34,10 @@ class Recipe:
     @property
     def elementwise(self) -> bool:
         return self.optimizer_class in ELEMENTWISE
+
+    @property
+    def steps_on_dtensors(self) -> bool:
+        return self.optimizer_class not in (*ELEMENTWISE, *MATRIXWISE)
 
     def build(self, groups: Sequence[Group]) -> tuple[Optimizer, Slots]:
         slots: Slots = {}
@@ -68,7 +73,7 @@ class Recipe:
             )
             raise HSDPError(f"An optimizer takes parameters, but number {index} is {what}.")
         slot = Slot(param, f"parameter {index}", self.elementwise, self.fp32_main_params)
-        if slot.offloaded and not self.elementwise and not _communicates_on_host(param):
+        if slot.offloaded and self.steps_on_dtensors and not _communicates_on_host(param):
             raise HSDPError(
                 f"{self.optimizer_class.__name__} steps on DTensors, but '{slot.name}' is offloaded and its "
                 "process group cannot send host memory. Turn cpu_offload off, or add a CPU backend, as in "

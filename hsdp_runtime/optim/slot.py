@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ..compat.tensors import local_of
+from ..compat.tensors import local_of, spec_of
 from ..errors import HSDPError
 from ..sharding.param import find_sharded, own_part
 from . import main_param
@@ -26,6 +26,7 @@ class Slot:
         self.offloaded = bool(unit and unit.options.cpu_offload)
         #: Whether `target`, its gradient and its state are the local tensors of DTensors.
         self.is_local = elementwise and isinstance(param, DTensor)
+        self._elementwise = elementwise
         self._wants_main = wants_main and param.dtype in main_param.HALF
         self.main: torch.Tensor | None = None
         self.target = self._weights() if self.is_local else param
@@ -36,9 +37,11 @@ class Slot:
             self.sharded.check()
         return own_part(self.param).detach()
 
-    def _make_main(self) -> bool:
+    def _make_main(self, even_if_frozen: bool = False) -> bool:
         """Frozen parameters get none until they thaw: under LoRA it would triple the model's size."""
-        if self.main is not None or not (self._wants_main and self.param.requires_grad):
+        if self.main is not None or not self._wants_main:
+            return False
+        if not (even_if_frozen or self.param.requires_grad or self.param.grad is not None):
             return False
         self.main = main_param.main_copy_of(self.param)
         self.target = local_of(self.main).detach() if self.is_local else nn.Parameter(self.main)
@@ -62,7 +65,8 @@ class Slot:
             main_param.take_edits(own_part(self.main), self._weights())
 
     def load_main(self, local: torch.Tensor | None) -> None:
-        self.update_main()
+        if self._make_main(even_if_frozen=local is not None):
+            self.attach()
         if self.main is not None:
             own_part(self.main).copy_(self._weights() if local is None else local)
 
@@ -98,9 +102,16 @@ class Slot:
         return {key: own_part(value) for key, value in state.items()}
 
     def outer_value(self, key: object, value: Any) -> Any:
-        if self.is_local and key not in COUNTERS and isinstance(value, torch.Tensor):
-            return main_param.laid_out_like(self.param, value)
+        if self._elementwise and key not in COUNTERS and isinstance(value, torch.Tensor):
+            return main_param.laid_out_like(self.param, value.to(self.state_dtype))
         return value
+
+    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """A full-size tensor as a DTensor laid out like the parameter, with no communication."""
+        outer = self.sharded.parallel_spec if self.sharded else spec_of(self.param)
+        if outer is not None:
+            whole = local_of(distribute_tensor(whole, outer.mesh, outer.placements, src_data_rank=None))
+        return main_param.laid_out_like(self.param, whole[self.sharded.rows] if self.sharded else whole)
 
     def own_copy(self, key: object, value: torch.Tensor) -> torch.Tensor:
         """Loaded state of the parameter's shape, in memory that this optimizer alone writes."""

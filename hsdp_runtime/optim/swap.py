@@ -86,7 +86,7 @@ def _send_home(partition: Partition, states: States) -> None:
 
 
 class _Visit:
-    """A partition on the device. Its memory belongs to the compute stream, which must wait before freeing it."""
+    """A partition on the device. Its memory is the compute stream's, which must wait before freeing it."""
 
     def __init__(
         self,
