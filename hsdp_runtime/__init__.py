@@ -5,10 +5,13 @@ from .checkpoint.export import full_state_dict, save_pretrained
 from .checkpoint.initialise import init_weights
 from .checkpoint.pretrained import load_pretrained
 from .checkpoint.resume import load, save
+from .config import Config
 from .errors import HSDPError
 from .module import HSDPModule
 from .optim.build import build_optimizer
 from .optim.clipping import clip_grad_norm_
+from .optim.findings import validate_optimizer_layout
+from .optim.layout_facts import flatten_tensor_layouts, snapshot_training_layout, tensor_layout
 from .optim.swap_config import OptimizerSwapConfig
 from .options import ShardLevel
 from .recompute import (
@@ -27,6 +30,7 @@ from .statistics import stats
 __all__ = [
     "ActivationCheckpointConfig",
     "CheckpointPolicy",
+    "Config",
     "HSDPError",
     "HSDPModule",
     "HSDPScheduler",
@@ -37,6 +41,7 @@ __all__ = [
     "build_optimizer",
     "checkpoint_wrapper",
     "clip_grad_norm_",
+    "flatten_tensor_layouts",
     "full_state_dict",
     "has_native_copies",
     "hsdp",
@@ -47,5 +52,8 @@ __all__ = [
     "make_selective_checkpoint_context_fn",
     "save",
     "save_pretrained",
+    "snapshot_training_layout",
     "stats",
+    "tensor_layout",
+    "validate_optimizer_layout",
 ]
