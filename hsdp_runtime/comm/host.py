@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from ..compat.distributed import open_host_group
+from ..compat.distributed import hang_up, open_host_group
 from ..errors import HSDPError
 
 JOIN_REMEDY = (
@@ -120,6 +120,7 @@ class HostChannel:
         try:
             work.wait()
         except RuntimeError as error:
+            hang_up(self._group)  # only a dead rank's neighbours notice; the others wait for this one
             last = f", after {self._log[-1]}" if self._log else ""
             raise waited_in_vain(f"the other ranks while {_describe(topic)}{last}") from error
 

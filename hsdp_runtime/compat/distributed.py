@@ -1,6 +1,7 @@
 """Process groups below `torch.distributed`'s functions."""
 
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -18,3 +19,12 @@ def open_host_group(name: str, rank: int, size: int, like: dist.ProcessGroup, de
         timeout = like._get_backend(device).options._timeout
     store = dist.PrefixStore(name, distributed_c10d._get_default_store())
     return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+def hang_up(group: Any) -> None:
+    """Close a gloo group's connections, so that ranks waiting on it raise. gloo does that on a timeout."""
+    unused_tag = 2**20
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], peer, unused_tag).wait(timedelta(milliseconds=1))
