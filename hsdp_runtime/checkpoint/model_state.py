@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..compat.dcp import WRAPPER_NAMES, transient_buffer_names
+from ..compat.dcp import EXTRA_STATE, WRAPPER_NAMES, transient_buffer_names
 from ..compat.modules import buffer_table
 from ..errors import HSDPError
 from ..scheduler.entrances import schedulers_in
@@ -54,14 +53,17 @@ class ModelState:
         }
 
     def save(self, writer: Writer) -> None:
-        for name, param in self.params.items():
-            if (sharded := find_sharded(param)) and sharded.blank:
-                raise HSDPError(f"'{name}' was built on the meta device and has no weights to save yet.")
+        schedulers = schedulers_in(self._model)
+        blank = {id(param.param) for each in schedulers for param in each.unit.params if param.blank}
+        blank |= {id(buffer) for each in schedulers for buffer, _ in each.blank_buffers.remaining()}
+        for name, key in self._keys.items():
+            if id(self._state[key]) in blank:
+                raise HSDPError(f"'{name}' was built on the meta device and has no values to save yet.")
         state = {name: writer.encode(self._state[key], f"model.{name}") for name, key in self._keys.items()}
         transient = {
             name: writer.add(buffer, f"model.{name}")
             for name, buffer in self._transient.items()
-            if not buffer.is_meta
+            if not (buffer.is_meta or id(buffer) in blank)
         }
         writer.add(json_tensor({"state": state, "transient": transient}), _KEY)
 
@@ -72,7 +74,6 @@ class ModelState:
             raise HSDPError(f"The checkpoint is of a different model: it lacks {listed(missing)}.")
         if unknown := [name for name in saved["state"] if name not in self._keys]:
             raise HSDPError(f"The checkpoint is of a different model: this one lacks {listed(unknown)}.")
-        own = {id(tensor) for tensor in (*self.params.values(), *self._model.buffers())}
         staged: dict[int, tuple[str, Node, torch.Tensor]] = {}
 
         def read(name: str, node: Node, current: torch.Tensor) -> torch.Tensor:
@@ -88,9 +89,8 @@ class ModelState:
         vars(state).update(vars(self._state))  # the modules' versions
         for name, key in self._keys.items():
             node, current = saved["state"][name], self._state[key]
-            # A hook may have put any tensor here, but only `get_extra_state` is free to change its shape.
-            is_fixed = id(current) in own or (isinstance(current, DTensor) and is_tensor(node))
-            state[key] = read(name, node, current) if is_fixed else reader.decode(node)
+            is_free_form = name.endswith(EXTRA_STATE) or not isinstance(current, torch.Tensor)
+            state[key] = reader.decode(node) if is_free_form else read(name, node, current)
         transient = []
         for name, buffer in self._transient.items():
             node = saved["transient"].get(name)

@@ -9,6 +9,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..errors import HSDPError
+from ..optim.elementwise import COUNTERS
+from ..optim.loading import MAIN_KEY
 from ..optim.optimizer import ShardedOptimizer
 from .model_state import listed
 from .reader import Reader
@@ -18,11 +20,8 @@ from .writer import Writer, json_tensor
 Params = Mapping[str, torch.Tensor]
 
 _KEY = "structure.optimizers"
-_MAIN_COPY = "main_param"
 # They choose kernels or label things, so they belong to the job that loads and not to the one that saved.
 _SET_UP_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-# In torch's optimizers these are plain scalars, even where the parameter is a scalar too.
-_COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 def as_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -123,10 +122,10 @@ def _stage(reader: Reader, saved: dict[str, Any], optimizer: Optimizer, params: 
             for key_node, node in saved["state"][name]["items"]:
                 key = reader.decode(key_node)
                 # An optimizer that has no use for a main copy would keep it, and save it again when stale.
-                if key != _MAIN_COPY or _MAIN_COPY in current["state"].get(number, ()):
+                if key != MAIN_KEY or MAIN_KEY in current["state"].get(number, ()):
                     value = decode(node, partial(_read_state, reader, param, key, name in whole))
                     state.setdefault(number, {})[key] = value
-                    if key in _COUNTERS and type(value) is torch.Tensor and value.dim() == 0:
+                    if key in COUNTERS and type(value) is torch.Tensor and value.dim() == 0:
                         scalars.append((param, key, value))
     packed = {**reader.decode(saved["other"]), "state": state, "param_groups": groups}
     return partial(_apply, optimizer, packed, scalars)
@@ -134,7 +133,7 @@ def _stage(reader: Reader, saved: dict[str, Any], optimizer: Optimizer, params: 
 
 def _read_state(reader: Reader, param: torch.Tensor, key: Any, was_whole: bool, node: Node) -> torch.Tensor:
     if was_whole:  # then nothing says which tensors a sharded parameter's optimizer would distribute
-        follows = bool(reader.describe(node)[1]) or (param.dim() == 0 and key not in _COUNTERS)
+        follows = bool(reader.describe(node)[1]) or (param.dim() == 0 and key not in COUNTERS)
     else:
         follows = node.get("distributed", False)
     return reader.tensor(node, param if follows else None)

@@ -1,7 +1,7 @@
 """`save` and `load`. docs/checkpoints.md describes the format."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -92,6 +92,15 @@ def load(
             ]
             extra = reader.decode(reader.json(_EXTRA_KEY))
         with team.together():
-            while changes:
-                changes.pop(0)()  # dropped one by one, to free its host memory
+            _apply(changes)
     return extra
+
+
+def _apply(changes: list[Callable[[], None]]) -> None:
+    try:
+        while changes:
+            changes.pop(0)()  # dropped one by one, to free its host memory
+    except Exception as error:
+        raise HSDPError(
+            f"The model or the optimizer refused its state, and is now loaded in part: {error!r}"
+        ) from error

@@ -27,6 +27,8 @@ from torch.distributed.tensor import Placement
 from torch.distributed.tensor.placement_types import _StridedShard
 
 METADATA_FILE = ".metadata"
+#: How the `state_dict()` key of what `get_extra_state()` returns ends.
+EXTRA_STATE = "_extra_state"
 #: Modules that torch's wrappers put into the names of the parameters inside them.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 

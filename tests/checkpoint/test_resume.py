@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import on_ranks, run_ranks
 from resume_models import Net, assert_same, net, snapshot, train, weights, whole
+from strict_device import strict_device
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.optim import SGD, AdamW, NAdam
@@ -139,6 +140,23 @@ def test_each_rank_has_its_own_buffers_extra_and_random_state(tmp_path):
         own = torch.rand(1, generator=torch.Generator().manual_seed(99))
         assert drawn == (next_draws[rank][0] if rank < 2 else own)
         assert common == next_draws[0][1]
+
+
+@on_ranks(2)
+def test_saving_and_loading_wait_for_the_device(tmp_path):
+    def run(reload):
+        model = hsdp(net().bfloat16())
+        optimizer = ours(AdamW, fp32_main_params=True, swap=SWAP)(model)
+        for step in range(2):
+            train(model, optimizer, [step])
+            if reload:
+                save(tmp_path, model, optimizer)
+                load(tmp_path, model, optimizer)
+        return snapshot(model, optimizer)
+
+    with strict_device():
+        actual = run(True)
+    assert_same(actual, run(False))
 
 
 @on_ranks(2)
