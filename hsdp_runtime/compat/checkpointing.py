@@ -1,6 +1,7 @@
 """The private torch APIs that activation checkpointing needs."""
 
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from torch.utils._python_dispatch import (
 
 Operator = torch._ops.OpOverload
 OperatorFamily = torch._ops.OpOverloadPacket
-Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 #: Calls a function inside a traced checkpoint, where changing a Python object would end the graph.
 call_with_side_effects = _disable_side_effect_safety_checks_for_current_subtracer
@@ -23,7 +23,7 @@ flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 
 
-class OperatorMode(TorchDispatchMode):
+class OperatorMode(TorchDispatchMode, ABC):
     """Passes to `run` each operator that works on real, plain tensors."""
 
     supports_higher_order_operators = True
@@ -41,8 +41,9 @@ class OperatorMode(TorchDispatchMode):
             return NotImplemented  # the subclass comes back with its local operators and collectives
         return self.run(op, args, kwargs)
 
+    @abstractmethod
     def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
+        """Return the operator's output."""
 
 
 def is_tracing() -> bool:
@@ -50,13 +51,8 @@ def is_tracing() -> bool:
     return bool(torch._C._get_dispatch_mode(keys.FAKE) or torch._C._get_dispatch_mode(keys.PROXY))
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def enclosing_hooks() -> Hooks | None:
-    """The saved-tensor hooks in force."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -92,16 +88,6 @@ def storages(tensor: torch.Tensor) -> Iterator[torch.UntypedStorage]:
             yield from storages(inner)
     elif tensor.layout == torch.strided:
         yield tensor.untyped_storage()
-
-
-def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
-    """The module's own buffers; an entry can be rebound without running registration hooks."""
-    return module._buffers
-
-
-def has_wrapped_call(module: torch.nn.Module) -> bool:
-    """Whether something stands around the module's whole call, as the runtime does around a unit."""
-    return "_call_impl" in vars(module)
 
 
 def family_name(op: Operator) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..compat.checkpointing import in_backward
+from ..compat.autograd import in_backward
 from ..errors import HSDPError
 from .knapsack import cheapest_plan
 from .ledger import CHOICES, Account, Choice, Cost, Holding, Ledger

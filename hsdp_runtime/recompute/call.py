@@ -11,7 +11,8 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from ..compat.checkpointing import Hooks, enclosing_hooks, is_weight, storages, tensors_in
+from ..compat.autograd import SavedTensorHooks, enclosing_saved_tensor_hooks
+from ..compat.checkpointing import is_weight, storages, tensors_in
 from .ledger import Choice, Cost, Holding
 from .saved import Saved, Tally
 from .selective import Recorder, Replayer, Results, main_device
@@ -33,7 +34,7 @@ class PlainCall(Holding):
         inputs = [storage for tensor in tensors_in((args, kwargs)) for storage in storages(tensor)]
         shared = self.layer.ledger.shared(inputs)
         tally = Tally([*shared, *_state_storages(self.layer.module)])
-        hooks = enclosing_hooks()
+        hooks = enclosing_saved_tensor_hooks()
 
         @torch.compiler.disable
         def pack(tensor: torch.Tensor) -> Saved:
@@ -42,11 +43,12 @@ class PlainCall(Holding):
 
         with saved_tensors_hooks(pack, self._unpack):
             output = self.layer.forward(*args, **kwargs)
-        self.held_bytes = tally.bytes
+        self.held_bytes, self.spent = tally.bytes, False
         self.inputs.update(storage for storage in inputs if storage in tally.seen)
         return output
 
     def _unpack(self, saved: Saved) -> torch.Tensor:
+        self.note_backward()
         return saved.get(self.account.name)
 
 
@@ -80,7 +82,7 @@ class CheckpointedCall(Holding):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layer = self.layer
-        self.hooks = enclosing_hooks()
+        self.hooks = enclosing_saved_tensor_hooks()
         self.snapshot = Snapshot(layer.module, layer.edits, args, kwargs)
         inputs = self.snapshot.inputs
         device = main_device(inputs or list(layer.module.parameters()))
@@ -95,12 +97,16 @@ class CheckpointedCall(Holding):
             for tensor in inputs if not layer.config.swap_inputs else ():
                 self.activations.seen.update(storages(tensor))
         layer.swapper = layer.swapper.upstream(inputs) if layer.may_swap else layer.swapper
-        self.arguments = args, kwargs
+        self.arguments, recomputes = (args, kwargs), self.account.recomputes
         try:
             # torch restores the random state and autocast of the devices that it finds among the arguments.
             output = checkpoint(self._forward_or_replay, torch.empty(0, device=device), use_reentrant=False)
         finally:
             self.arguments = None
+        if self.account.recomputes != recomputes and self.results:
+            # The layer ran a backward of its own, whose replay the recorder took for part of the forward.
+            self.results.clear()
+        self.spent = False
         inputs, outputs = self.snapshot.finish(), tensors_in(output)
         if not outputs or any(tensor.requires_grad for tensor in outputs):
             self._hold(inputs, shared, device)
@@ -161,13 +167,13 @@ class CheckpointedCall(Holding):
         (args, kwargs), self.arguments = self.arguments, None
         if self.choice == "full" and not self.measure:
             return self.layer.forward(*args, **kwargs)
-        tickets = enclosing_hooks()
+        tickets = enclosing_saved_tensor_hooks()
         hooks = saved_tensors_hooks(partial(self._pack, tickets=tickets), self._unpack)
         with hooks, self.recorder or nullcontext():
             return self.layer.forward(*args, **kwargs)
 
     @torch.compiler.disable  # or a compiled submodule that saves a tensor would compile this too
-    def _pack(self, tensor: torch.Tensor, tickets: Hooks | None) -> _Slot:
+    def _pack(self, tensor: torch.Tensor, tickets: SavedTensorHooks | None) -> _Slot:
         if self.recorder is not None:
             self.needed_results = len(self.recorder.results)
             self.needed_flops, self.needed_unsaved_flops = self.recorder.flops, self.recorder.unsaved_flops
@@ -181,15 +187,17 @@ class CheckpointedCall(Holding):
     def _unpack(self, slot: _Slot) -> torch.Tensor:
         if slot.kept is None:
             return slot.ticket.get(self.account.name)
-        # Once backward has used a kept tensor, a replay could no longer hand out the same set.
-        self.can_shed = False
+        self.note_backward()
         if self.transfer is not None:
             self.transfer.fetch_previous()
         return slot.kept.get(self.account.name)
 
     def _replay(self) -> None:
         self.layer.count_replay()
+        self.note_backward()
         with ExitStack() as stack:
+            if self.spent and self.results:
+                stack.callback(self.results.clear)
             if self.transfer is not None:
                 stack.enter_context(self.transfer.present())
             args, kwargs = stack.enter_context(self.snapshot.restored(self.account.name))

@@ -11,7 +11,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..compat.checkpointing import call_with_side_effects, has_wrapped_call, in_backward
+from ..compat.autograd import in_backward
+from ..compat.checkpointing import call_with_side_effects
+from ..compat.modules import CALL
 from .budget import Budget
 from .call import CheckpointedCall, PlainCall
 from .config import ActivationCheckpointConfig
@@ -163,5 +165,5 @@ class Layer:
             return CheckpointedCall(self, self.budget.choose(self.account))
         # A sharded unit inside the layer gathers its weights on replay, unseen by the recorder.
         inner = (module for module in self.module.modules() if module is not self.module)
-        self.account.communicates |= any(map(has_wrapped_call, inner))
+        self.account.communicates |= any(CALL in vars(module) for module in inner)
         return CheckpointedCall(self, "full", measure=True)

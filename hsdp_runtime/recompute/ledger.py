@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ..compat.checkpointing import backward_retains_graph
+
 Choice = Literal["none", "selective", "full"]
 CHOICES: tuple[Choice, ...] = ("none", "selective", "full")
 
@@ -39,11 +41,16 @@ class Holding:
         self.held_bytes = self.swapped_bytes = 0
         self.inputs: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.costs: dict[Choice, Cost] | None = None
-        self.can_shed = self.was_shed = self.over_budget = False
+        self.can_shed = self.was_shed = self.over_budget = self.spent = False
 
     def shed(self) -> None:
-        """Drop all that a replay can bring back."""
-        raise NotImplementedError
+        """Drop all that a replay can bring back, which for a call that has no replay is nothing."""
+
+    def note_backward(self) -> None:
+        # A side output that the loss ignores, such as a router's statistics, keeps the call alive into
+        # the next step, though backward has freed nearly all that it held.
+        self.spent |= not backward_retains_graph()
+        self.can_shed = False
 
 
 class Ledger:
@@ -57,7 +64,7 @@ class Ledger:
 
     @property
     def calls(self) -> list[Holding]:
-        return [call for reference in self._calls if (call := reference()) is not None]
+        return [call for reference in self._calls if (call := reference()) and not call.spent]
 
     @property
     def held_bytes(self) -> int:
@@ -69,8 +76,7 @@ class Ledger:
         return [storage for storage in storages if any(storage in call.inputs for call in calls)]
 
     def add(self, call: Holding) -> None:
-        self._calls = [reference for reference in self._calls if reference() is not None]
-        self._calls.append(weakref.ref(call))
+        self._calls = [weakref.ref(each) for each in (*self.calls, call)]
         self.report(call)
 
     def report(self, latest: Holding) -> None:

@@ -6,14 +6,15 @@ from weakref import WeakSet
 
 import torch
 
-from ..compat.checkpointing import Hooks, alias, is_weight, storages, version
+from ..compat.autograd import SavedTensorHooks
+from ..compat.checkpointing import alias, is_weight, storages, version
 from ..errors import HSDPError
 
 
 class Saved:
     """A tensor held for backward: by `hooks` if given, else here, with autograd's in-place check."""
 
-    def __init__(self, tensor: torch.Tensor, hooks: Hooks | None = None) -> None:
+    def __init__(self, tensor: torch.Tensor, hooks: SavedTensorHooks | None = None) -> None:
         hooks = None if tensor.is_inference() else hooks  # autograd would never have given them one
         self.unpack = hooks[1] if hooks else None
         self.value: Any = None

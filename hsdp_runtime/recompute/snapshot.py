@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..compat import checkpointing as compat
+from ..compat.modules import buffer_table
 from .saved import Saved
 
 
@@ -50,7 +51,7 @@ class Snapshot:
             (key, owner, name, buffer, compat.version(buffer), edits.copy(key, buffer))
             for path, owner in module.named_modules()
             for key in [(path, owner.training)]
-            for name, buffer in compat.buffer_table(owner).items()
+            for name, buffer in buffer_table(owner).items()
             if buffer is not None
         ]
 
@@ -67,7 +68,7 @@ class Snapshot:
         changed = {
             key
             for key, owner, name, buffer, version, _ in self._buffers_before
-            if compat.buffer_table(owner).get(name) is not buffer or compat.version(buffer) != version
+            if buffer_table(owner).get(name) is not buffer or compat.version(buffer) != version
         }
         for key, owner, name, buffer, _, copy in self._buffers_before:
             self.edits.note(key, key in changed)
@@ -84,14 +85,14 @@ class Snapshot:
             constant if place is None else tensors[place]
             for place, constant in zip(self.places, self.constants, strict=True)
         ]
-        current = [compat.buffer_table(owner).get(name) for owner, name, _ in self.buffers]
+        current = [buffer_table(owner).get(name) for owner, name, _ in self.buffers]
         try:
             for owner, name, before in self.buffers:
-                compat.buffer_table(owner)[name] = before.clone()
+                buffer_table(owner)[name] = before.clone()
             yield compat.unflatten(leaves, self.structure)
         finally:
             for (owner, name, _), buffer in zip(self.buffers, current, strict=True):
-                compat.buffer_table(owner)[name] = buffer
+                buffer_table(owner)[name] = buffer
 
     def _input(self, index: int, layer: str) -> torch.Tensor:
         tensor = self.saved[index].get(layer).detach()

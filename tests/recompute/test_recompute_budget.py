@@ -128,6 +128,17 @@ def test_the_budget_covers_all_live_graphs():
     assert budget // 2 < held(model) <= budget
 
 
+def test_an_unused_side_output_does_not_count_in_the_next_step():
+    class Monitored(Block):
+        def forward(self, x):
+            self.statistic = x.mean(0).square().sum()
+            return super().forward(x)
+
+    model, plain = auto(Decoder(block=Monitored), unchecked_bytes(Decoder(block=Monitored)))
+    train_both(model, plain, steps=4)
+    assert choices(model) == ["none"] * 4 and recomputes(model) == [1] * 4
+
+
 def test_layers_that_are_not_chosen_count_too():
     model = Decoder()
     budget = unchecked_bytes(model) * 4 // 5

@@ -40,14 +40,12 @@ def test_a_mode_sees_plain_tensors_and_its_aliases_follow_edits():
     assert list(compat.storages(twins)) == [x.untyped_storage(), y.untyped_storage()]
 
 
-def test_the_state_of_autograd():
-    hooks, seen = (lambda x: x, lambda x: x), []
-    with torch.autograd.graph.saved_tensors_hooks(*hooks):
-        assert tuple(compat.enclosing_hooks()) == hooks
-    x = torch.ones((), requires_grad=True)
-    x.register_hook(lambda _: seen.append(compat.in_backward()))
+def test_backward_tells_whether_it_retains_the_graph():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(compat.backward_retains_graph()))
+    x.backward(retain_graph=True)
     x.backward()
-    assert seen == [True] and not compat.in_backward() and compat.enclosing_hooks() is None
+    assert seen == [True, False]
 
 
 def test_schemas_name_what_an_operator_writes():
@@ -57,13 +55,9 @@ def test_schemas_name_what_an_operator_writes():
     assert [id(t) for t in compat.written_tensors(aten.add.out, (x, x), {"out": out})] == [id(out)]
 
 
-def test_weights_buffers_and_trees():
+def test_weights_and_trees():
     norm = nn.BatchNorm1d(2)
     assert compat.is_weight(norm.weight[:1]) and not compat.is_weight(norm.weight * 2)
-    assert compat.buffer_table(norm)["running_mean"] is norm.running_mean
-    assert not compat.has_wrapped_call(norm) and callable(norm._call_impl)
-    norm._call_impl = lambda: "wrapped"
-    assert compat.has_wrapped_call(norm) and norm() == "wrapped"
     tree = ([norm.weight], {"flag": True})
     assert compat.unflatten(*compat.flatten(tree)) == tree and len(compat.tensors_in(tree)) == 1
 

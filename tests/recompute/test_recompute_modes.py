@@ -109,6 +109,18 @@ def test_second_derivatives(mode):
 
 
 @every_mode
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_layer_that_runs_a_backward_of_its_own(mode, create_graph):
+    class Descending(nn.Linear):
+        def forward(self, x):
+            energy = super().forward(x).sin().sum()
+            (slope,) = torch.autograd.grad(energy, x, create_graph=create_graph)
+            return super().forward(super().forward(x - slope).tanh()).tanh()
+
+    train_both(*prepared(mode, Decoder(3, lambda: Descending(16, 16))), steps=3)
+
+
+@every_mode
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_inside_a_checkpoint_of_the_user(mode, reentrant):
     class Outer(Decoder):

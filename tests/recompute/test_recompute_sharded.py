@@ -22,8 +22,8 @@ from recompute_models import (
 )
 from strict_device import strict_device
 
-from hsdp_runtime import HSDPError, hsdp
-from hsdp_runtime.recompute import apply_activation_checkpointing
+from hsdp_runtime import HSDPError, hsdp, stats
+from hsdp_runtime.recompute import apply_activation_checkpointing, layer_stats
 
 AMPLE = Config("auto", memory_budget="1GiB")
 
@@ -51,6 +51,7 @@ def test_gradients_match_in_every_mode(name, level):
         model, _ = sharded_pair(plain, config_for(mode, plain), shard_level=level)
         for step in range(2 if mode == "auto" else 1):
             check_step(model, plain, step)
+        assert stats(model).layers == layer_stats(model)
         assert all(recomputes(model)) and list(model.state_dict()) == list(plain.state_dict())
 
 
@@ -162,11 +163,29 @@ def test_uneven_numbers_of_batches_put_the_plan_off():
 
 
 @on_ranks(2)
-def test_a_copy_of_a_sharded_model_and_compiled_units():
-    model, plain = sharded_pair(Decoder(2, lambda: Block(dropout=0)), "selective")
+def test_a_copy_of_a_sharded_model_makes_its_own_plan():
+    model, plain = sharded_pair(Decoder(2), AMPLE)
     twin = copy.deepcopy(model)
-    check_step(twin, plain)
-    assert recomputes(twin) == [1, 1] and recomputes(model) == [0, 0]
+    for step in range(2):
+        check_step(twin, plain, step)
+    assert choices(twin) == ["none"] * 2 and choices(model) == ["full"] * 2
+
+
+@on_ranks(2)
+def test_compiled_units():
+    model, plain = sharded_pair(Decoder(2, lambda: Block(dropout=0)), "selective")
     for layer in model.layers:
         layer.compile(backend="aot_eager")
     check_step(model, plain)
+
+
+@on_ranks(2)
+def test_a_replay_casts_as_forward_did():
+    plain = MODELS["llama"]()
+    gradients = []
+    for config in ("off", "full", "selective", config_for("swap", plain), AMPLE):
+        model, _ = sharded_pair(plain, config, param_dtype=torch.bfloat16)
+        for step in range(2):
+            loss_of(model, seed=step).backward()
+        gradients.append([shard.grad.to_local() for shard in model.parameters()])
+    torch.testing.assert_close(gradients[1:], gradients[:1] * 4, rtol=0, atol=0)
