@@ -83,6 +83,8 @@ def broadcast_buffers(plan: Plan, on_meta: set[str], topology: Topology) -> None
                     buffer.detach().copy_(value)
                 value = buffer
             moved[id(buffer)] = value
-    for module in plan.chains:
+    for module, chain in plan.chains.items():
         table = buffer_table(module)
         table.update({name: moved[id(buffer)] for name, buffer in table.items() if id(buffer) in moved})
+        entrance: Any = entrance_of(chain[-1])
+        entrance.scheduler.blank_buffers.add(module, plan.names[module])

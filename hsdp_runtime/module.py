@@ -4,14 +4,16 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, wraps
 from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from .compat.modules import CONVERT, buffer_table
 from .errors import HSDPError
+from .scheduler.blank_buffers import allocate_buffers
 from .scheduler.entrances import intercept_method, schedulers_in
 from .scheduler.join import joined
 from .scheduler.runtime import Runtime
@@ -49,6 +51,20 @@ class HSDPModule(nn.Module):
         if others:
             raise HSDPError("join() needs all units of the model to be sharded over the same set of ranks.")
         return joined(first)
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> "HSDPModule":
+        """Make room for the tensors that have no values. Running raises until each has been written."""
+        schedulers = schedulers_in(self)
+        home = schedulers[0].unit.topology.device
+        if device is not None and torch.device(device).type not in (home.type, "cpu"):
+            raise HSDPError(f"This model is sharded on {home} and cannot move to {device}.")
+        for scheduler in schedulers:
+            if scheduler.unit.notice_edits():
+                scheduler.runtime.residency.distrust()
+            for param in scheduler.unit.params:
+                param.expect_values()
+        allocate_buffers(self, home, recurse)
+        return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
@@ -104,6 +120,22 @@ def check_names_are_free(model: nn.Module) -> None:
             raise HSDPError(f"{type(model).__name__}.{name} would clash with HSDPModule.{name}. Rename it.")
 
 
+def _exporter(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Hugging Face's `save_pretrained` is often called on one rank alone, so it must start no collective."""
+
+    @wraps(method)
+    def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = kwargs.get("state_dict") or model.state_dict()
+        if any(isinstance(value, DTensor) for value in state.values()):
+            raise HSDPError(
+                f"{type(model).__name__}.save_pretrained() would see only this rank's shards. "
+                "Call hsdp_runtime.save_pretrained(model, folder) on all ranks."
+            )
+        return method(model, *args, **kwargs)
+
+    return save_pretrained
+
+
 @cache
 def sharded_class(base: type) -> type[HSDPModule]:
     """It keeps the name of `base`, by which libraries such as transformers look a model's class up."""
@@ -115,6 +147,6 @@ def sharded_class(base: type) -> type[HSDPModule]:
     for name in dir(base):
         is_own = name == "forward" or not (name.startswith("_") or hasattr(nn.Module, name))
         if is_own and inspect.isfunction(method := inspect.getattr_static(base, name)):
-            members[name] = intercept_method(method, name)
+            members[name] = _exporter(method) if name == "save_pretrained" else intercept_method(method, name)
     bases = (HSDPModule,) if base is nn.Module else (HSDPModule, base)
     return cast(type[HSDPModule], type(base.__name__, bases, members))

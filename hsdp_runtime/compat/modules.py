@@ -13,6 +13,8 @@ COMPILED_CALL, CALL = "_compiled_call_impl", "_call_impl"
 PARAMETER_MARK = "_is_param"
 #: The method behind `to`, `half`, `cuda` and their like.
 CONVERT = "_apply"
+#: What torch's layers call the method that initialises them. Attention and `nn.Transformer` use the second.
+RESET_METHODS = "reset_parameters", "_reset_parameters"
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:
@@ -30,6 +32,14 @@ def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
 
 def buffer_table(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
+
+
+def set_buffer_table(module: nn.Module, table: dict[str, Any]) -> None:
+    module.__dict__["_buffers"] = table
+
+
+def without_compile_wrapper(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
 
 
 def child_table(module: nn.Module) -> dict[str, nn.Module | None]:

@@ -15,6 +15,7 @@ from ..sharding.param import own_part
 from ..sharding.unit import Unit
 from .arguments import InputCast, tensors_in
 from .backward import Backward
+from .blank_buffers import BlankBuffers
 from .order import Call
 from .post_backward import connect
 from .runtime import Runtime
@@ -40,6 +41,7 @@ class HSDPScheduler:
     def __init__(self, unit: Unit, runtime: Runtime, is_parent: bool) -> None:
         self.unit, self.runtime, self.is_parent = unit, runtime, is_parent
         self.surface = Surface()
+        self.blank_buffers = BlankBuffers()
         self._called_directly: set[object] = set()
         runtime.turns.schedulers[unit.id] = self
 
@@ -48,7 +50,7 @@ class HSDPScheduler:
             raise HSDPError(f"'{self.name}' cannot be copied while it is gathered. Copy it between calls.")
         unit, runtime = copy.deepcopy((self.unit, self.runtime), memo)
         twin = memo[id(self)] = HSDPScheduler(unit, runtime, self.is_parent)
-        twin.surface = copy.deepcopy(self.surface, memo)
+        twin.surface, twin.blank_buffers = copy.deepcopy((self.surface, self.blank_buffers), memo)
         return twin
 
     def __reduce__(self) -> Any:
@@ -79,6 +81,7 @@ class HSDPScheduler:
         undo: list[Callable[[], None]] = []
         runtime.stack.append(undo)
         try:
+            self.blank_buffers.check()
             undo.append(self._show(frame.call))
             if unit.options.param_dtype and unit.options.cast_inputs:
                 frame.cast = InputCast(unit.options.param_dtype)

@@ -15,6 +15,7 @@ from ..compat.autograd import accumulation_hooks, gradient_hooks
 from ..compat.modules import PARAMETER_MARK
 from ..errors import HSDPError
 from .layout import shard_range
+from .poison import lacks_values, poison
 
 if TYPE_CHECKING:
     from .unit import Unit
@@ -73,8 +74,7 @@ class ShardedParam:
         #: The tensor whose `.grad` receives the gradient: the parameter, or its fp32 main copy.
         self.holder: Any = self.param
         self.grad_spec = self.spec
-        #: Built on the meta device and not written since.
-        self.blank = False
+        self._blank = self._poisoned = False
         #: Every gathered stand-in shares this tensor's version counter, as if all were one parameter.
         self.counter = torch.empty(0, device=topology.device)
         self.adopt()
@@ -115,6 +115,23 @@ class ShardedParam:
         if not local.is_set_to(self.local):
             self.local.copy_(local.detach())
         self.adopt()
+
+    @property
+    def blank(self) -> bool:
+        """Built on the meta device and not written since."""
+        if self._poisoned:
+            self._blank = self._poisoned = lacks_values(self.local)
+        return self._blank
+
+    @blank.setter
+    def blank(self, value: bool) -> None:
+        self._blank = value
+
+    def expect_values(self) -> None:
+        """The user's own code will fill a blank shard, perhaps through `.data`, which no counter sees."""
+        if self.blank:
+            self._poisoned = True
+            poison(self.local)
 
     def send_gradients_to(self, holder: DTensor) -> None:
         """From now on reduce and accumulate in `holder`'s dtype, into its `.grad` and `param.main_grad`."""
