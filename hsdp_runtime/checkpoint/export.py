@@ -1,0 +1,106 @@
+"""Whole weights out of a sharded model: to rank 0's host memory, and to a folder that others can open."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from ..errors import HSDPError
+from ..integrations import adapters, models
+from ..scheduler.entrances import schedulers_in
+from ..scheduler.unsharded import unsharded
+from .pretrained_files import WEIGHTS
+from .pretrained_tensors import ModelTensors, Slot, gathered, listed, on_host
+
+_MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The unsharded `state_dict()`, in host memory, on rank 0; the others get `{}`. Call it on all ranks.
+
+    Tied names share one tensor, and buffers are rank 0's.
+    """
+    return _collect(ModelTensors(model, "full_state_dict()"), lambda tensor: True)
+
+
+def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Write what `from_pretrained` opens: the adapters of a PEFT model, or else all weights.
+
+    Call it on all ranks. Rank 0 writes, and all return when it is done.
+    """
+    tensors = ModelTensors(model, "save_pretrained()")
+    with tensors.team.together():
+        target = Path(folder).expanduser()
+        if tensors.is_first:
+            target.mkdir(parents=True, exist_ok=True)
+    state = _collect(tensors, adapters.export_filter(tensors.model))
+    # PEFT runs a prompt encoder to save its output, which rank 0 can do alone only while it is gathered.
+    running = [each for module in adapters.prompt_encoders(tensors.model) for each in schedulers_in(module)]
+    with unsharded(running, False), tensors.team.together():
+        if tensors.is_first:
+            # A write that fails must leave an earlier export as it was.
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as draft:
+                _write(tensors.model, state, Path(draft))
+                _publish(Path(draft), target)
+
+
+@torch.no_grad()
+def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -> dict[str, Any]:
+    state = tensors.model.state_dict(keep_vars=True)
+    slots = {key: tensors.slot_of(value) for key, value in state.items()}
+    wanted = dict.fromkeys(slot for slot in slots.values() if slot and is_wanted(slot.tensor))
+    blank = [slot.name for slot in wanted if slot.blank]
+    if blank:
+        raise HSDPError(
+            f"{tensors.action} found no values in {listed(blank)}, built on the meta device. "
+            "Call load_pretrained(), load() or init_weights() first."
+        )
+    values: dict[Slot | None, torch.Tensor] = {}
+    for unit in dict.fromkeys(slot.sharded.unit() for slot in wanted if slot.sharded):
+        assert unit is not None
+        values |= {
+            slot: on_host(whole)
+            for param, whole in gathered(unit)
+            if tensors.is_first and (slot := tensors.slot_of(param.param)) in wanted
+        }
+    values |= {slot: slot.read() for slot in wanted if not slot.sharded}
+    for key, slot in slots.items():
+        if slot in values:
+            state[key] = values[slot]
+        elif slot:
+            del state[key]
+        elif isinstance(state[key], torch.Tensor):  # extra state, or the work of a state-dict hook
+            state[key] = on_host(state[key])
+    return state if tensors.is_first else {}
+
+
+def _write(model: nn.Module, state: dict[str, Any], folder: Path) -> None:
+    if models.is_transformers_model(model) or adapters.is_peft_model(model):
+        models.write(model, state, folder)
+        return
+    once: dict[int, str] = {}
+    for key, value in state.items():
+        if not isinstance(value, torch.Tensor):
+            raise HSDPError(f"'{key}' is not a tensor, which safetensors cannot hold. Use full_state_dict().")
+        once.setdefault(id(value), key)
+    save_file({key: state[key].contiguous() for key in once.values()}, folder / WEIGHTS, {"format": "pt"})
+
+
+def _publish(draft: Path, folder: Path) -> None:
+    written = [path.relative_to(draft) for path in sorted(draft.rglob("*")) if path.is_file()]
+    for name in written:
+        if name.name == "README.md" and (folder / name).exists():  # PEFT's blank model card
+            continue
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(draft / name, folder / name)
+    # Readers prefer a single file to an index, so weights from an earlier export could hide the new ones.
+    if any(_MODEL_FILE.fullmatch(name.name) for name in written):
+        for path in list(folder.iterdir()):
+            if _MODEL_FILE.fullmatch(path.name) and Path(path.name) not in written:
+                path.unlink()

@@ -1,0 +1,102 @@
+"""Finds a checkpoint's safetensors files, on disk or on the hub, and reads single tensors from them."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ..errors import HSDPError
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+ADAPTER = "adapter_model.safetensors"
+
+
+class WeightFiles:
+    """Opening one checks every file's header and length, but reads no weights."""
+
+    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None) -> None:
+        if not isinstance(name_or_folder, str | os.PathLike):
+            raise HSDPError(f"Pass a folder or the name of a model on the hub, not {name_or_folder!r}.")
+        self.name = os.fspath(name_or_folder)
+        path = Path(self.name).expanduser()
+        #: The path of a file that lies beside the weights, if there is one.
+        self.find = _on_disk(path) if path.exists() else _on_hub(self.name, revision)
+        #: Each tensor's shape and dtype, as a meta tensor.
+        self.outlines: dict[str, torch.Tensor] = {}
+        self._paths: dict[str, Path] = {}
+        main = path if path.is_file() else next(filter(None, map(self.find, (WEIGHTS, INDEX, ADAPTER))), None)
+        if main is None and not path.exists():
+            raise HSDPError(
+                f"'{self.name}' is not a folder, and no safetensors weights of that name were found on the "
+                "hub or in its cache."
+            )
+        if main is None:
+            raise HSDPError(
+                f"'{self.name}' has no {WEIGHTS}, {INDEX} or {ADAPTER}. Only safetensors are read: "
+                "convert other formats with from_pretrained() and save_pretrained(), and use load() for "
+                "what save() wrote."
+            )
+        self.holds_adapter = main.name == ADAPTER
+        if main.name.endswith(".index.json"):
+            self._open_index(main)
+        else:
+            self._open(main, None)
+
+    def _open_index(self, index: Path) -> None:
+        by_file: dict[str, list[str]] = {}
+        try:
+            for key, name in json.loads(index.read_text(encoding="utf-8"))["weight_map"].items():
+                by_file.setdefault(name, []).append(key)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise HSDPError(f"'{index}' is not an index of safetensors files: {error!r}") from error
+        for name, keys in by_file.items():
+            path = None if Path(name).is_absolute() or ".." in Path(name).parts else self.find(name)
+            if path is None:
+                raise HSDPError(f"'{index}' lists '{name}', which is not in its folder.")
+            self._open(path, keys)
+
+    def _open(self, path: Path, keys: list[str] | None) -> None:
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys() if keys is None else keys:
+                    part = file.get_slice(key)
+                    shape = part.get_shape()
+                    dtype = (part[:0] if shape and all(shape) else file.get_tensor(key)).dtype
+                    self.outlines[key] = torch.empty(shape, dtype=dtype, device="meta")
+                    self._paths[key] = path
+        except (SafetensorError, OSError) as error:
+            raise HSDPError(f"'{path}' is damaged, incomplete or not a safetensors file: {error}") from error
+
+    def read(self, key: str) -> torch.Tensor:
+        """A mapping of the file: only the rows that get used are read, and they go with the tensor."""
+        with safe_open(self._paths[key], "pt") as file:
+            return file.get_tensor(key)
+
+
+def _on_disk(path: Path) -> Callable[[str], Path | None]:
+    folder = path.parent if path.is_file() else path
+    return lambda name: folder / name if (folder / name).is_file() else None
+
+
+def _on_hub(repository: str, revision: str | None) -> Callable[[str], Path | None]:
+    try:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+    except ImportError as error:
+        raise HSDPError(f"'{repository}' is not a folder, and huggingface_hub is not installed.") from error
+
+    def find(name: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(repository, name, revision=revision))
+        except EntryNotFoundError:  # also when offline, with the file not in the cache
+            return None
+        except Exception as error:
+            raise HSDPError(
+                f"'{repository}' is not a folder, and the hub cannot serve it: {error}"
+            ) from error
+
+    return find

@@ -1,0 +1,176 @@
+"""PEFT: which tensors are the base model's and which the adapters', and how adapters start out."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..compat.modules import child_table, parameter_table
+from ..errors import HSDPError
+from .models import is_instance, is_transformers_model
+
+# The children of PEFT's wrappers that lead to the wrapped module.
+_TOWARDS_BASE = ("base_layer", "original_module")
+_REMEDY = "Apply PEFT to a model that has its weights, and call hsdp() on the result."
+
+
+def is_peft_model(model: nn.Module) -> bool:
+    return is_instance(model, "peft.peft_model", "PeftModel")
+
+
+def _is_tuner(module: nn.Module) -> bool:
+    return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    return _is_tuner(module) or is_instance(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
+
+
+def base_of(model: Any) -> nn.Module:
+    return model.get_base_model() if is_peft_model(model) else model
+
+
+def _base_modules(module: nn.Module, path: str = "", plain: str = "") -> Iterator[tuple[nn.Module, str, str]]:
+    """The modules that were there before PEFT, each with its prefix now and its prefix then."""
+    wraps = _is_wrapper(module)
+    if not wraps:
+        yield module, path, plain
+    for name, child in child_table(module).items():
+        if child is not None and (not wraps or name in _TOWARDS_BASE):
+            yield from _base_modules(child, f"{path}{name}.", plain if wraps else f"{plain}{name}.")
+
+
+def added_modules(model: nn.Module) -> set[nn.Module]:
+    """PEFT's wrappers, and the adapters in them."""
+    inside = {inner for module in model.modules() if _is_wrapper(module) for inner in module.modules()}
+    return inside and inside.difference(module for module, _, _ in _base_modules(model))
+
+
+def base_state(model: nn.Module) -> dict[str, Any]:
+    """The `state_dict()` that the model had before PEFT, with the tensors themselves."""
+    state = model.state_dict(keep_vars=True)
+    if not added_modules(model):
+        return state
+    prefixes = {path: plain for _, path, plain in _base_modules(model)}
+    parts = ((key, key[: key.rfind(".") + 1]) for key in state)
+    return {prefixes[path] + key.removeprefix(path): state[key] for key, path in parts if path in prefixes}
+
+
+def adapter_state(model: Any) -> dict[str, Any]:
+    """The tensors of the active adapter, under the keys that its file has."""
+    if not is_peft_model(model) or model.active_peft_config.is_prompt_learning:
+        raise HSDPError(
+            "This checkpoint is a PEFT adapter. It loads only into a model from get_peft_model() with the "
+            f"adapter's config, and not if that learns prompts. Otherwise: {_REMEDY}"
+        )
+    from peft import get_peft_model_state_dict
+
+    # PEFT would gather a DTensor, so it gets to choose among stand-ins.
+    state = model.state_dict(keep_vars=True)
+    stand_ins = {key: torch.empty(value.shape, device="meta") for key, value in state.items()}
+    originals = {id(stand_ins[key]): value for key, value in state.items()}
+    chosen = get_peft_model_state_dict(model, stand_ins, model.active_adapter, save_embedding_layers=False)
+    return {key: originals[id(value)] for key, value in chosen.items() if id(value) in originals}
+
+
+def export_filter(model: Any) -> Callable[[torch.Tensor], bool]:
+    """Whether an export can need a tensor. One of adapters never needs the frozen matrices in the blocks."""
+    base: Any = base_of(model)
+    if not (is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)):
+        return lambda tensor: True
+    frozen = {
+        id(param)
+        for module, _, _ in _base_modules(base)
+        for param in dict.values(parameter_table(module))
+        if param is not None and param.dim() > 1 and not param.requires_grad
+    }
+    for embedding in _embeddings(base):  # saved along when adapted or resized
+        frozen -= {
+            id(param) for module in embedding.modules() for param in dict.values(parameter_table(module))
+        }
+    return lambda tensor: id(tensor) not in frozen
+
+
+def _embeddings(model: Any) -> list[nn.Module]:
+    try:
+        found = (
+            [model.get_input_embeddings(), model.get_output_embeddings()]
+            if is_transformers_model(model)
+            else []
+        )
+    except NotImplementedError:
+        return []
+    return [module for module in found if isinstance(module, nn.Module)]
+
+
+def prompt_encoders(model: Any) -> list[nn.Module]:
+    return list(getattr(model, "prompt_encoder", {}).values()) if is_peft_model(model) else []
+
+
+def recipes(model: Any, blank: set[nn.Module]) -> list[Callable[[], None]]:
+    """Steps that initialise the adapters among the `blank` modules. Raises if PEFT cannot do that again."""
+    configs = next((vars(each)["peft_config"] for each in model.modules() if "peft_config" in vars(each)), {})
+    for name, encoder in (getattr(model, "prompt_encoder", {}) if is_peft_model(model) else {}).items():
+        start = getattr(model.peft_config[name], "prompt_tuning_init", "RANDOM")
+        if start != "RANDOM" and not blank.isdisjoint(encoder.modules()):
+            raise HSDPError(f"A prompt that starts from embeddings cannot be built on meta. {_REMEDY}")
+    blank = blank & added_modules(model)
+    steps: list[Callable[[], None]] = []
+    for path, module in model.named_modules():
+        if _is_tuner(module):
+            for name, config in configs.items():
+                if not blank.isdisjoint(_holders(module, name)):
+                    steps.append(_tuner_recipe(path, module, name, config))
+        elif _is_wrapper(module) and "modules_to_save" in child_table(module):
+            copies = [
+                each for each in module.modules_to_save.values() if not blank.isdisjoint(each.modules())
+            ]
+            steps += [partial(_copy, module.original_module, each) for each in copies]
+    return steps
+
+
+def _holders(layer: nn.Module, adapter: str) -> Iterator[nn.Module]:
+    for table in layer.children():
+        if isinstance(table, nn.ModuleDict) and adapter in table:
+            yield from table[adapter].modules()
+        elif isinstance(table, nn.ParameterDict) and adapter in table:
+            yield table
+
+
+def _tuner_recipe(path: str, layer: Any, adapter: str, config: Any) -> Callable[[], None]:
+    starts = [value for key, value in vars(config).items() if re.fullmatch(r"init_\w*weights", key)]
+    variant = type(getattr(layer, "lora_variant", {}).get(adapter)).__name__
+    if config.peft_type == "LORA":
+        if starts[0] in (True, False, "gaussian") and variant in ("NoneType", "DoraLinearVariant"):
+            return partial(_start_lora, layer, adapter, starts[0])
+    elif all(start is True for start in starts):
+        resets = [
+            getattr(layer, name) for name in dir(type(layer)) if re.fullmatch(r"reset_\w+_parameters", name)
+        ]
+        if len(resets) == 1 and len(inspect.signature(resets[0]).parameters) == 1:
+            return partial(resets[0], adapter)
+    raise HSDPError(
+        f"The adapter '{adapter}' of '{path}' cannot be initialised after the meta device. {_REMEDY}"
+    )
+
+
+def _start_lora(layer: Any, adapter: str, start: bool | str) -> None:
+    for module in _holders(layer, adapter):
+        if isinstance(module, nn.ParameterDict):
+            nn.init.normal_(module[adapter])
+        elif hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+    layer.reset_lora_parameters(adapter, start)
+    if adapter in layer.lora_magnitude_vector:  # DoRA starts from the length of each adapted row
+        weight = layer.get_base_layer().weight + layer.get_delta_weight(adapter)
+        layer.lora_magnitude_vector[adapter].weight.copy_(weight.norm(dim=0 if layer.fan_in_fan_out else 1))
+
+
+def _copy(original: nn.Module, twin: nn.Module) -> None:
+    values = dict(original.named_parameters()) | dict(original.named_buffers())
+    for name, tensor in (*twin.named_parameters(), *twin.named_buffers()):
+        tensor.copy_(values[name])

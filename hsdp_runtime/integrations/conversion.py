@@ -1,0 +1,126 @@
+"""From a checkpoint's keys to a model's. transformers renames, fuses and splits tensors on the way in."""
+
+import copy
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from .models import is_transformers_model
+
+Read = Callable[[str], torch.Tensor]
+
+
+class Conversion:
+    """Makes the model's tensor `name`, and perhaps others, from some of the checkpoint's `keys`."""
+
+    #: Whether `name` is all that it makes, and each row along dimension 0 can be made by itself.
+    stacks_rows = False
+
+    def __init__(self, name: str, keys: list[str]) -> None:
+        self.name, self.keys = name, keys
+
+    def run(self, read: Read, row: int | None = None) -> dict[str, torch.Tensor]:
+        return {self.name: read(self.keys[0])}
+
+
+class KeyMap:
+    """For checkpoints that name their tensors as `state` does."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state = state
+
+    def conversions(self, keys: Iterable[str]) -> list[Conversion]:
+        return [Conversion(key, [key]) for key in keys]
+
+    def unexplained(self, missing: list[str], unexpected: list[str]) -> tuple[list[str], list[str]]:
+        """Of the names that only the model has, and only the checkpoint, those that should not be so."""
+        return missing, unexpected
+
+    def remember(self) -> None:
+        """Have the model's export use this checkpoint's names."""
+
+
+def key_map_for(model: nn.Module, state: dict[str, Any]) -> KeyMap:
+    return _TransformersKeyMap(model, state) if is_transformers_model(model) else KeyMap(state)
+
+
+class _TransformersKeyMap(KeyMap):
+    def __init__(self, model: Any, state: dict[str, Any]) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        super().__init__(state)
+        self._model = model
+        self._rules = get_model_conversion_mapping(model)
+
+    def conversions(self, keys: Iterable[str]) -> list[Conversion]:
+        from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
+        renamings = [rule for rule in self._rules if not isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        prefix, state = self._model.base_model_prefix, self._state
+        plain: list[Conversion] = []
+        fused: dict[str, _Fusion] = {}
+        for key in sorted(keys, key=dot_natural_key):  # expert 10 after expert 9
+            name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+            if name not in state and key in state:  # saved under the model's own names
+                name, pattern = key, None
+            if pattern is None:
+                plain.append(Conversion(name, [key]))
+            else:
+                fused.setdefault(name, _Fusion(name, by_pattern[pattern], self._model)).add(key, pattern)
+        return [*plain, *fused.values()]
+
+    def unexplained(self, missing: list[str], unexpected: list[str]) -> tuple[list[str], list[str]]:
+        model = self._model
+        # Older releases saved buffers that are now computed.
+        buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+        prefix = f"{model.base_model_prefix}."
+        left = SimpleNamespace(
+            missing_keys=set(missing),
+            unexpected_keys={
+                key for key in unexpected if buffers.isdisjoint((key, prefix + key, key.removeprefix(prefix)))
+            },
+        )
+        model._adjust_missing_and_unexpected_keys(left)
+        return sorted(left.missing_keys), sorted(left.unexpected_keys)
+
+    def remember(self) -> None:
+        if all(hasattr(rule, "was_used") for rule in self._rules):  # early releases revert every rule
+            self._model._weight_conversions = [rule for rule in self._rules if rule.was_used()]
+
+
+class _Fusion(Conversion):
+    """One use of a `WeightConverter`."""
+
+    def __init__(self, name: str, rule: Any, model: Any) -> None:
+        super().__init__(name, [])
+        self._rule, self._model = rule, model
+        self._keys_by_pattern: dict[str, list[str]] = {}
+
+    def add(self, key: str, pattern: str) -> None:
+        self.keys.append(key)
+        self._keys_by_pattern.setdefault(pattern, []).append(key)
+
+    @property
+    def stacks_rows(self) -> bool:  # type: ignore[override]
+        from transformers.core_model_loading import Concatenate, MergeModulelist
+
+        first, *later = self._rule.operations
+        return (
+            len(self._rule.target_patterns) == 1
+            and type(first) is MergeModulelist
+            and first.dim == 0
+            and all(type(operation) is Concatenate and operation.dim > 0 for operation in later)
+        )
+
+    def run(self, read: Read, row: int | None = None) -> dict[str, torch.Tensor]:
+        rule = copy.deepcopy(self._rule)  # it holds its inputs
+        for pattern, keys in self._keys_by_pattern.items():
+            for key in keys if row is None else [keys[row]]:
+                rule.add_tensor(self.name, key, pattern, read(key))
+        made = rule.convert(self.name, model=self._model, config=self._model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
