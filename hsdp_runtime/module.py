@@ -120,7 +120,7 @@ def check_names_are_free(model: nn.Module) -> None:
             raise HSDPError(f"{type(model).__name__}.{name} would clash with HSDPModule.{name}. Rename it.")
 
 
-def _exporter(method: Callable[..., Any]) -> Callable[..., Any]:
+def _exporter(base: type[nn.Module], method: Callable[..., Any]) -> Callable[..., Any]:
     """Hugging Face's `save_pretrained` is often called on one rank alone, so it must start no collective."""
 
     @wraps(method)
@@ -131,7 +131,12 @@ def _exporter(method: Callable[..., Any]) -> Callable[..., Any]:
                 f"{type(model).__name__}.save_pretrained() would see only this rank's shards. "
                 "Call hsdp_runtime.save_pretrained(model, folder) on all ranks."
             )
-        return method(model, *args, **kwargs)
+        # It hands the state to other methods, which would run gathered.
+        sharded, model.__class__ = type(model), base
+        try:
+            return method(model, *args, **kwargs)
+        finally:
+            model.__class__ = sharded
 
     return save_pretrained
 
@@ -147,6 +152,7 @@ def sharded_class(base: type) -> type[HSDPModule]:
     for name in dir(base):
         is_own = name == "forward" or not (name.startswith("_") or hasattr(nn.Module, name))
         if is_own and inspect.isfunction(method := inspect.getattr_static(base, name)):
-            members[name] = _exporter(method) if name == "save_pretrained" else intercept_method(method, name)
+            exports = name == "save_pretrained"
+            members[name] = _exporter(base, method) if exports else intercept_method(method, name)
     bases = (HSDPModule,) if base is nn.Module else (HSDPModule, base)
     return cast(type[HSDPModule], type(base.__name__, bases, members))
