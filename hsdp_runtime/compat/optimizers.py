@@ -16,6 +16,10 @@ HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 _UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
+# Pickling and deepcopy know a wrapper by its null pointer, to which torch adds the local tensor's storage
+# offset. They would fail on every view into a flat buffer: swapped state, shards and gradients.
+DTensor.data_ptr = lambda self: 0  # type: ignore[method-assign]
+
 
 def step_without_hooks(optimizer: Optimizer) -> Callable[..., Any]:
     """`optimizer.step`, less the wrapper that runs everyone's step hooks."""
@@ -35,14 +39,18 @@ def run_load_post_hooks(optimizer: Optimizer) -> None:
         hook(optimizer)
 
 
-def assign_grad(param: Any, grad: torch.Tensor | None) -> None:
-    """`param.grad = grad`, in any dtype."""
-    if grad is None or grad.dtype == param.dtype:
-        param.grad = grad
-    elif HAS_GRAD_DTYPE:
+def allow_wide_grad(param: Any) -> None:
+    if HAS_GRAD_DTYPE:
         param.grad_dtype = None
+
+
+def assign_grad(param: Any, grad: torch.Tensor | None) -> None:
+    """`param.grad = grad` in any dtype, after `allow_wide_grad`."""
+    if HAS_GRAD_DTYPE or grad is None or grad.dtype == param.dtype:
         param.grad = grad
     else:  # only the assignment checks the dtype, so the gradient poses as the parameter meanwhile
+        real: torch.Tensor
+        disguise: torch.Tensor
         if isinstance(grad, DTensor):
             real, disguise = (make_dtensor(local_of(each), spec_of(each)) for each in (grad, param))
         else:
@@ -55,9 +63,9 @@ def assign_grad(param: Any, grad: torch.Tensor | None) -> None:
 def after_unscaling_dtensors(then: Callable[[list[torch.Tensor], torch.Tensor], None]) -> None:
     """Have `GradScaler` unscale local tensors and call `then(gradients, overflow_flag)`, and nothing else."""
 
-    def handle(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def handle(op_call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         grads, flag, *rest = args
-        operator([local_of(grad) if isinstance(grad, DTensor) else grad for grad in grads], flag, *rest)
+        op_call([local_of(grad) if isinstance(grad, DTensor) else grad for grad in grads], flag, *rest)
         then(grads, flag)
 
     DTensor._op_dispatcher._custom_op_handlers[_UNSCALE] = handle

@@ -133,7 +133,7 @@ class CheckpointSection(Section):
         return self
 
     def options(self) -> ActivationCheckpointConfig:
-        operators = None if self.op_policy is None else [_operator(name) for name in self.op_policy]
+        operators: Any = None if self.op_policy is None else [_operator(name) for name in self.op_policy]
         return ActivationCheckpointConfig(**dict(self, op_policy=operators))
 
 

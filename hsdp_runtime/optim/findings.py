@@ -75,7 +75,8 @@ def _companions(layouts: dict[str, Any]) -> Iterator[tuple[str, Layout]]:
     for path, layout in layouts["state"].items():
         key = path.rpartition(".")[2]
         if layout["shape"] and key not in COUNTERS and not _FACTOR.search(key):
-            looks_alike = layout["shape"] in (param["shape"], param["local_shape"])
+            # In a list, such as Shampoo's preconditioners, a matching shape is chance.
+            looks_alike = layout["shape"] in (param["shape"], param["local_shape"]) and not key.isdigit()
             if looks_alike or key in _PER_ELEMENT:
                 yield f"state.{path}", layout
 

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..compat.autograd import accumulation_hooks
-from ..compat.optimizers import assign_grad
+from ..compat.optimizers import allow_wide_grad, assign_grad
 from ..compat.tensors import local_of, make_dtensor, make_spec, spec_of
 from ..sharding.param import find_sharded, own_part
 
@@ -46,6 +46,7 @@ def take_edits(main: torch.Tensor, weights: torch.Tensor) -> None:
 
 def attach(param: Any, main: torch.Tensor) -> None:
     param.main_param = main
+    allow_wide_grad(param)
     sharded = find_sharded(param)
     if sharded:
         holder: Any = make_dtensor(local_of(main), spec_of(main))

@@ -65,7 +65,7 @@ class ShardedOptimizer(Optimizer):
         return [self._slots[param] for param in group["params"]]
 
     @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         if self._recipe.steps_on_dtensors:
             arguments = [self._reevaluating(closure)] if closure else []
             return self._on_all(step_without_hooks(self._stock))(*arguments, **options)
@@ -74,6 +74,8 @@ class ShardedOptimizer(Optimizer):
         with torch.no_grad(), self._updating(slots):
             if self._swap:
                 self._plan_swap(self._swap)
+                for slot in slots:  # ranks differ in their partitions, but must list the state in one order
+                    self.state.setdefault(slot.param, {})
                 self._swap.step(slots, self.state, self._update)
             elif self._recipe.elementwise:
                 self._update(slots, {})

@@ -1,0 +1,74 @@
+"""AdamW's step on many small parameters: `torchrun --nproc-per-node 2 benchmarks/optimizer.py`."""
+
+import argparse
+import copy
+import statistics
+import time
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from hsdp_runtime import OptimizerSwapConfig, build_optimizer, hsdp
+
+
+def with_gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    params = list(parameters)
+    for param in params:
+        param.grad = torch.full_like(param, 0.01)
+    return params
+
+
+def candidates(layers: int, width: int) -> dict[str, torch.optim.Optimizer]:
+    template = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+
+    def sharded(dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
+        return with_gradients(hsdp(copy.deepcopy(template).to(dtype), units=()).parameters())
+
+    adamw = torch.optim.AdamW
+    plain = with_gradients(nn.Parameter(param.to_local().detach().clone()) for param in sharded())
+    return {
+        "plain tensors": adamw(plain),
+        "build_optimizer": build_optimizer(sharded(), adamw),
+        "  with fp32_main_params": build_optimizer(sharded(torch.bfloat16), adamw, fp32_main_params=True),
+        "  with swap": build_optimizer(sharded(), adamw, swap=OptimizerSwapConfig(enabled=True)),
+        "stock AdamW on DTensors": adamw(sharded()),
+    }
+
+
+def step_time(optimizer: torch.optim.Optimizer, device: torch.device) -> float:
+    """In ms. On a CPU this is the process's own time, which other load on the machine disturbs least."""
+    clock = time.process_time if device.type == "cpu" else time.perf_counter
+    start = clock()
+    optimizer.step()
+    torch.get_device_module(device).synchronize()
+    return 1000 * (clock() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=145, help="each has two parameters")
+    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=40)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    optimizers = candidates(args.layers, args.width)
+    for optimizer in optimizers.values():
+        optimizer.step()
+    device = optimizer.param_groups[0]["params"][0].device
+    rounds = [
+        {name: step_time(optimizer, device) for name, optimizer in optimizers.items()}
+        for _ in range(args.rounds)
+    ]
+    if dist.get_rank() == 0:
+        print(f"{2 * args.layers} parameters on {dist.get_world_size()} {device.type} ranks, medians")
+        for name in optimizers:
+            ratio = statistics.median(times[name] / times["plain tensors"] for times in rounds)
+            print(f"{name:26}{statistics.median(times[name] for times in rounds):7.1f} ms{ratio:7.2f}x")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

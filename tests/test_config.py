@@ -1,0 +1,214 @@
+"""Configuration files: what they mean, how people type them, and what is refused."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from ranks import on_ranks
+from torch import nn
+
+from hsdp_runtime import Config, HSDPError, build_optimizer, hsdp, stats
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "config.yaml"
+
+
+class Custom(torch.optim.Optimizer):
+    def __init__(self, params, lr: float, mode="plain", **more):
+        super().__init__(params, {"lr": lr, "mode": mode, **more})
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        (tmp_path / "job.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Config.from_yaml(tmp_path / "job.yaml")
+
+    return read
+
+
+def test_the_example_survives_json_and_yaml(read):
+    config = Config.from_yaml(EXAMPLE)
+    data = config.to_dict()
+    assert data["optimizer"]["lr"] == 3e-4 and data["mixed_precision"]["param_dtype"] == "bfloat16"
+    assert Config.from_dict(json.loads(json.dumps(data))) == read(yaml.safe_dump(data)) == config
+    assert Config.from_dict(yaml.safe_load(EXAMPLE.read_text())) == config
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: f"---\n{text}...\n",
+        str.upper,
+    ],
+)
+def test_files_as_editors_save_them(read, encode):
+    assert read(encode(EXAMPLE.read_text())) == Config.from_yaml(EXAMPLE)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "# nothing", "hsdp:\noptimizer: {}\nmixed_precision: ~\n", "optimizer:\n  swap:"]
+)
+def test_empty_files_and_sections_give_the_defaults(read, text):
+    assert read(text) == Config()
+
+
+@pytest.mark.parametrize(
+    ("text", "path", "expected"),
+    [
+        ("activation_checkpoint: {mode: off}", "activation_checkpoint.mode", "off"),
+        ("activation_checkpoint: Full", "activation_checkpoint.mode", "full"),
+        (
+            "activation_checkpoint: {mode: full, layers: [0, '*.mlp']}",
+            "activation_checkpoint.layers",
+            [0, "*.mlp"],
+        ),
+        ("activation_checkpoint: {op_policy: aten.mm}", "activation_checkpoint.op_policy", ["aten.mm"]),
+        ("hsdp: {Shard-Level: Level2}", "hsdp.shard_level", 2),
+        ("hsdp: {cpu_offload: Yes}", "hsdp.cpu_offload", True),
+        ("hsdp: {prefetch: 010}", "hsdp.prefetch", 10),
+        ("mixed_precision: {param_dtype: torch.half}", "mixed_precision.param_dtype", "float16"),
+        ("mixed_precision: {param_dtype: bf16}", "mixed_precision.enabled", True),
+        ("mixed_precision: {reduce_dtype: bf16}", "mixed_precision.param_dtype", None),
+        ("mixed_precision: on", "mixed_precision.param_dtype", "bfloat16"),
+        ("optimizer: {lr: 1e-4}", "optimizer.lr", 1e-4),
+        ("optimizer: {lr: '1E-4'}", "optimizer.lr", 1e-4),
+        ("optimizer: {amsgrad: no, fused: off}", "optimizer.fused", False),
+        ("optimizer:\n  betas: (0.8, 0.9)", "optimizer.betas", [0.8, 0.9]),
+        ("optimizer: {target: adafactor, eps: [null, 1e-3]}", "optimizer.eps", [None, 1e-3]),
+        ("optimizer: torch.optim.sgd.SGD", "optimizer.target", "torch.optim.SGD"),
+        ("optimizer: {swap: true}", "optimizer.swap.enabled", True),
+        ("optimizer: {swap: {min_numel: 1_000}}", "optimizer.swap.enabled", True),
+        ("optimizer: {<<: {lr: &x 0.5, eps: 1}, eps: *x}", "optimizer.eps", 0.5),
+        (f"optimizer: {{target: {__name__}.Custom, lr: '1e-3', extra: 2e-3}}", "optimizer.extra", 2e-3),
+    ],
+)
+def test_values_as_people_type_them(read, text, path, expected):
+    value = read(text).to_dict()
+    for key in path.split("."):
+        value = value[key]
+    assert value == expected and type(value) is type(expected)
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(9))
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("optimiser: {}", "optimiser: unknown key. Did you mean 'optimizer'"),
+        ("hsdp: {shard_levl: 1}", "hsdp.shard_levl: .*mean 'shard_level'"),
+        ("optimizer: {weight_decy: 1}", "optimizer.weight_decy: .*mean 'weight_decay'"),
+        ("optimizer: {swap: {times: 1}}", "optimizer.swap.times: .*mean 'swap_times'"),
+        ("hsdp:\n  prefetch: 1\n  prefetch: 2", "line 3: hsdp.prefetch: .*twice"),
+        ("optimizer: {lr: 1, LR: 2}", "optimizer.LR: .*twice"),
+        ("hsdp: {shard_level: 4}", "hsdp.shard_level: 4 is not allowed"),
+        ("hsdp: {prefetch: true}", "hsdp.prefetch: expected a number"),
+        ("hsdp: {prefetch: -1}", "hsdp.prefetch: .*0"),
+        ("hsdp: {comm_async: maybe}", "hsdp.comm_async: expected true or false"),
+        ("hsdp: [1]", "hsdp: expected keys and values"),
+        ("- hsdp", "top level: expected keys and values"),
+        ("mixed_precision: {param_dtype: bf61}", "mixed_precision.param_dtype: .*mean 'bf16'"),
+        ("activation_checkpoint: {mode: selectiv}", "activation_checkpoint.mode: .*mean 'selective'"),
+        ("activation_checkpoint: {mode: auto}", "activation_checkpoint.mode: .*budget"),
+        ("activation_checkpoint: {memory_budget: lots}", "activation_checkpoint.memory_budget: "),
+        ("activation_checkpoint: {op_policy: [aten.nope]}", "activation_checkpoint.op_policy: .*aten.nope"),
+        ("optimizer: {eps: 1e-8, lr: -1}", "optimizer.lr: AdamW refuses"),
+        ("optimizer:\n  lr: 0,001", "optimizer.lr: expected a number"),
+        ("optimizer: {lr: }", "optimizer.lr: expected a number"),
+        ("optimizer: {betas: 0.9}", "optimizer.betas: expected a list"),
+        ("optimizer: {amsgrad: nope}", "optimizer.amsgrad: expected true or false"),
+        ("optimizer: {target: AdamWW}", "optimizer.target: .*mean 'AdamW'"),
+        ("optimizer: {target: builtins.dict}", "optimizer.target: .*not a subclass"),
+        ("optimizer: {target: torch.ones}", "optimizer.target: .*not a subclass"),
+        ("optimizer: {swap: {state_keys: [exp_avgsq]}}", "optimizer.swap.state_keys.0: .*mean 'exp_avg_sq'"),
+        ("optimizer: {swap: {state_keys: momentum_buffer}}", "optimizer.swap.state_keys: .*lacks"),
+        ("hsdp: !!python/object/apply:builtins.dict []", "hsdp: the tag .* is not allowed"),
+        ("hsdp:\n\tprefetch: 1", "line 2: .*not tabs"),
+        ("hsdp: {}\n---\nhsdp: {}", "line 2: not valid YAML"),
+        (b"# caf\xe9\n", "UTF-8"),
+        pytest.param("#" * (2**20 + 1), "larger than 1 MiB", id="large"),
+        pytest.param("a: " + "{a: " * 100, "nested more than 16", id="deep"),
+        ("a: &a [*a]", "contains itself"),
+        pytest.param(BOMB, "more than 10000", id="expanding"),
+    ],
+)
+def test_mistakes_name_the_file_the_key_and_the_nearest_name(read, text, complaint):
+    with pytest.raises(HSDPError, match=f"job.yaml: .*{complaint}"):
+        read(text)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(HSDPError, match=r"absent\.yaml: cannot be read"):
+        Config.from_yaml(tmp_path / "absent.yaml")
+
+
+def test_a_target_imports_nothing(read, tmp_path, monkeypatch):
+    (tmp_path / "not_imported.py").write_text("from torch.optim import SGD")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(HSDPError, match="import its module first"):
+        read("optimizer: not_imported.SGD")
+    assert "not_imported" not in sys.modules
+
+
+def test_a_dict_may_hold_classes_and_dtypes():
+    config = Config.from_dict(
+        {"optimizer": {"target": Custom, "lr": 1}, "mixed_precision": {"param_dtype": torch.half}}
+    )
+    assert config.mixed_precision.param_dtype == "float16"
+    assert config.build_optimizer(nn.Linear(2, 2)).defaults["mode"] == "plain"
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        *(nn.Sequential(nn.Linear(5, 9), nn.GELU(), nn.Linear(9, 5)) for _ in range(3))
+    ).bfloat16()
+
+
+@on_ranks(2)
+def test_a_config_does_what_the_same_arguments_do():
+    config = Config.from_dict(
+        {
+            "hsdp": {"shard_level": 2, "grad_scale": 0.5, "units": ["*"]},
+            "mixed_precision": {"param_dtype": "fp32"},
+            "activation_checkpoint": "full",
+            "optimizer": {
+                "target": "SGD",
+                "lr": 0.1,
+                "momentum": 0.9,
+                "fp32_main_params": True,
+                "swap": True,
+            },
+        }
+    )
+    configured = config.shard(network())
+    by_hand = hsdp(network(), shard_level=2, grad_scale=0.5, param_dtype=torch.float32)
+    optimizers = [
+        config.build_optimizer(configured),
+        build_optimizer(by_hand, torch.optim.SGD, lr=0.1, momentum=0.9, fp32_main_params=True),
+    ]
+    calls = []
+    configured[0][0].register_forward_hook(lambda *_: calls.append(None))
+    for model, optimizer in zip((configured, by_hand), optimizers, strict=True):
+        for _ in range(2):
+            model(torch.ones(2, 5)).square().sum().backward()
+            optimizer.step()
+    assert len(calls) == 4  # each forward is replayed
+    for ours, theirs in zip(configured.parameters(), by_hand.parameters(), strict=True):
+        assert torch.equal(ours.main_param.to_local(), theirs.main_param.to_local())
+
+
+@on_ranks(2)
+def test_units_by_class_or_name():
+    def units(entries):
+        return stats(Config.from_dict({"hsdp": {"units": entries}}).shard(network()))
+
+    assert units(["Linear"]) == units(["*.0", "*.2"]) == stats(hsdp(network(), units=nn.Linear)) != units([])
+    with pytest.raises(HSDPError, match=r"hsdp\.units: 'Liner' .*mean 'Linear'"):
+        units(["Liner"])
