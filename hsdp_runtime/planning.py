@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from .comm.mesh import Topology
 from .compat.modules import child_table, parameter_table
+from .compat.tensors import torch_misplaces_rows
 from .discovery import find_layers
 from .errors import HSDPError
 from .scheduler.entrances import entrance_of
@@ -182,7 +183,11 @@ def _check_parameter(param: ParamPlan, topology: Topology) -> None:
         )
     elif isinstance(original, DTensor):
         try:
-            sharded_spec(original, topology)
+            if torch_misplaces_rows(sharded_spec(original, topology)):
+                problem = (
+                    f"has {len(original)} rows, which tensor and data parallelism split unevenly. torch "
+                    f"{torch.__version__} gathers those in the wrong order: pad them, or upgrade torch"
+                )
         except (RuntimeError, AssertionError, KeyError, TypeError):
             problem = (
                 f"is a DTensor on {original.device_mesh}, which cannot be combined with {topology.mesh}. "

@@ -46,6 +46,16 @@ def shard_within(pieces: int) -> Placement:
     return _StridedShard(0, split_factor=pieces)
 
 
+def torch_misplaces_rows(spec: Spec) -> bool:
+    """torch 2.9 takes a strided shard for one cut into all pieces at once, and so garbles uneven ones."""
+    for ranks, place in zip(spec.mesh.shape, spec.placements, strict=True):
+        if isinstance(place, _StridedShard) and ranks > 1 and spec.shape[0] % (ranks * place.split_factor):
+            rows = torch.arange(6, device="cpu")
+            parts, _ = _StridedShard(0, split_factor=2)._split_tensor(rows, 2, with_padding=False)
+            return parts[0].tolist() != [0, 1, 3, 4]
+    return False
+
+
 def join_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
     """The mesh with the dimensions of both, which must be slices of one named mesh."""
     if hasattr(DeviceMesh, "_concatenate"):
