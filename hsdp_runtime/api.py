@@ -53,15 +53,16 @@ def hsdp(
         report_failure(topology, error)
         raise
     facts = {f"option {name}": str(value) for name, value in vars(options).items()}
+    recompute = checkpointing.config
     facts["option activation_checkpoint"] = str(
-        getattr(activation_checkpoint, "mode", activation_checkpoint) or "off"
+        [recompute.mode, recompute.memory_budget, *checkpointing.chosen]
     )
     on_meta = agree(topology, facts | plan.describe(), plan.on_meta())
 
     checkpointing.apply(agree=partial(_maximum_outside_join, turns_of(topology.channel)))
     shard_parameters(plan, on_meta, topology, options)
     broadcast_buffers(plan, on_meta, topology)
-    module.__class__ = sharded_class(type(module))
+    module.__class__ = sharded_class(cast(type, type(module)))
     guard_optimizers()
     return cast(HSDPModule, module)
 

@@ -23,8 +23,18 @@ Add = Callable[[torch.Tensor, Sequence[torch.Tensor]], None]
 class Transfer:
     """Collectives in flight. Their buffers must stay untouched until `wait` returns."""
 
-    def __init__(self, works: Sequence[Any] = (), then: Callable[[], None] | None = None) -> None:
-        self._works, self._then = works, then
+    def __init__(
+        self,
+        works: Sequence[Any] = (),
+        orphans: list[Any] | None = None,
+        then: Callable[[], None] | None = None,
+    ) -> None:
+        self._works, self._orphans, self._then = works, orphans, then
+
+    def __del__(self) -> None:
+        # If a message's buffer dies first, gloo stops reading from that peer for good.
+        if self._works and self._orphans is not None:
+            self._orphans.extend(self._works)
 
     def wait(self, what: str) -> None:
         """Make the current stream wait; on a CPU that is the host."""
@@ -42,7 +52,10 @@ class Transfer:
 class Group:
     """One dimension of a mesh. With one member it has no collectives to issue."""
 
-    def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
+    def __init__(
+        self, process_group: dist.ProcessGroup | None = None, orphans: list[Any] | None = None
+    ) -> None:
+        self._orphans = orphans
         self.size = process_group.size() if process_group else 1
         self.rank = process_group.rank() if process_group else 0
         self.process_group: Any = process_group if self.size > 1 else None
@@ -54,24 +67,23 @@ class Group:
         """Fill `message` around `mine`, which is this rank's row of it."""
         if message.dtype not in _SENT_AS_THEY_ARE:
             message, mine = message.view(torch.uint8), mine.view(torch.uint8)
-        return Transfer([getattr(dist, _ALL_GATHER)(message, mine, group=self.process_group, async_op=True)])
+        return self._issue(getattr(dist, _ALL_GATHER), message, mine)
 
     def reduce_scatter(self, total: torch.Tensor, message: torch.Tensor, add: Add) -> Transfer:
         """Sum this rank's row of every rank's `message` into `total`."""
-        scatter = getattr(dist, _REDUCE_SCATTER)
-        return Transfer([scatter(_real(total), _real(message), group=self.process_group, async_op=True)])
+        return self._issue(getattr(dist, _REDUCE_SCATTER), _real(total), _real(message))
 
     def all_reduce(self, tensor: torch.Tensor, operation: Any = dist.ReduceOp.SUM) -> Transfer:
-        if self.size == 1:
-            return Transfer()
-        return Transfer([dist.all_reduce(_real(tensor), operation, group=self.process_group, async_op=True)])
+        return self._issue(dist.all_reduce, _real(tensor), operation) if self.size > 1 else Transfer()
 
     def broadcast(self, tensor: torch.Tensor, what: str) -> None:
         """Give a contiguous `tensor` the value that the group's first rank has."""
         if self.size > 1 and tensor.numel():
             source = dist.get_global_rank(self.process_group, 0)
-            payload = tensor.view(-1).view(torch.uint8)
-            Transfer([dist.broadcast(payload, source, group=self.process_group, async_op=True)]).wait(what)
+            self._issue(dist.broadcast, tensor.view(-1).view(torch.uint8), source).wait(what)
+
+    def _issue(self, collective: Callable[..., Any], *args: Any) -> Transfer:
+        return Transfer([collective(*args, group=self.process_group, async_op=True)], self._orphans)
 
 
 class PointToPointGroup(Group):
@@ -79,13 +91,14 @@ class PointToPointGroup(Group):
 
     def all_gather(self, message: torch.Tensor, mine: torch.Tensor) -> Transfer:
         rows = message.view(self.size, -1).unbind()
-        return Transfer(self._swap([mine] * self.size, [rows[peer] for peer in self._peers()], kind=0))
+        works = self._swap([mine] * self.size, [rows[peer] for peer in self._peers()], kind=0)
+        return Transfer(works, self._orphans)
 
     def reduce_scatter(self, total: torch.Tensor, message: torch.Tensor, add: Add) -> Transfer:
         rows = message.view(self.size, -1).unbind()
         others = [torch.empty_like(total) for _ in range(self.size - 2)]
         works = self._swap(rows, [total, *others], kind=1)
-        return Transfer(works, lambda: add(total, [*others, rows[self.rank]]))
+        return Transfer(works, self._orphans, lambda: add(total, [*others, rows[self.rank]]))
 
     def _peers(self) -> list[int]:
         return [(self.rank + step) % self.size for step in range(1, self.size)]
@@ -100,13 +113,23 @@ class PointToPointGroup(Group):
             works = [group.recv([buffer], peer, tag) for peer, buffer in zip(peers, incoming, strict=True)]
             return works + [group.send([outgoing[peer]], peer, tag) for peer in peers]
         except RuntimeError as error:
-            raise waited_in_vain("a connection to start the next collective") from error
+            return [_Refused(error)]
 
 
-def group_for(process_group: dist.ProcessGroup, device: Accelerator) -> Group:
+class _Refused:
+    """A connection that is already closed fails at once. The wait can say which unit it was for."""
+
+    def __init__(self, error: RuntimeError) -> None:
+        self._error = error
+
+    def wait(self) -> None:
+        raise self._error
+
+
+def group_for(process_group: dist.ProcessGroup, device: Accelerator, orphans: list[Any]) -> Group:
     standard = os.environ.get("HSDP_STANDARD_COLLECTIVES", "0") not in ("", "0")
     on_gloo = not device.asynchronous and "gloo" in dist.get_backend_config(process_group)
-    return (PointToPointGroup if on_gloo and not standard else Group)(process_group)
+    return (PointToPointGroup if on_gloo and not standard else Group)(process_group, orphans)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

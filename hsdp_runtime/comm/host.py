@@ -42,6 +42,9 @@ class HostChannel:
         self.units_made = 0
         #: Kept here for the scheduler, whose `join()` covers every model on these ranks.
         self.turns: Any = None
+        #: Collectives in flight whose owner is gone, such as a model deleted after a failed backward.
+        self.orphans: list[Any] = []
+        self._unmatched: list[Any] = []
         self._log: deque[str] = deque(maxlen=_REMEMBERED_COLLECTIVES)
         self._logged = self._digest = 0
 
@@ -97,9 +100,16 @@ class HostChannel:
                     f"Ranks issued different collectives, so this step's gradients were discarded: "
                     f"{self._first_difference(logs)}. {JOIN_REMEDY}"
                 )
+            while self.orphans:  # every rank has issued these, so they end
+                self.orphans.pop(0).wait()
         finally:
             self._log.clear()
             self._logged = self._digest = 0
+
+    def give_up_on_orphans(self) -> None:
+        """After a mismatch they may never end, so they are kept alive but not waited for."""
+        self._unmatched += self.orphans
+        self.orphans.clear()
 
     def _first_difference(self, logs: list[tuple[int, list[str]]]) -> str:
         for index in range(max(lost for lost, _ in logs), max(lost + len(log) for lost, log in logs)):

@@ -30,12 +30,12 @@ class Topology:
         self.device = current_device(mesh.device_type)
         self.accelerator = accelerator.for_device(self.device)
         groups = mesh.get_all_groups()
-        self.shard = group_for(groups[-1], self.accelerator)
-        self.replicate = Group(groups[0] if mesh.ndim == 2 else None)
         self.size = mesh.size()
         ranks = mesh.mesh.flatten().tolist()
         self.first_rank: int = ranks[0]
         self.channel = host_channel(ranks, groups[-1], self.device)
+        self.shard = group_for(groups[-1], self.accelerator, self.channel.orphans)
+        self.replicate = Group(groups[0] if mesh.ndim == 2 else None, self.channel.orphans)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Topology":
         memo[id(self.mesh)] = self.mesh

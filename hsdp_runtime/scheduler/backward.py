@@ -57,6 +57,11 @@ class Backward:
     def is_open(self, unit: Unit) -> bool:
         return any(call.unit is unit for call in self._open)
 
+    @property
+    def is_lending(self) -> bool:
+        """Whether a replay inside some unit has borrowed its weights."""
+        return bool(self._on_close)
+
     def reach_output(self, call: Call) -> None:
         """An output may be an older tensor passed through, whose turn comes long after the call is done."""
         if backward_id() != call.replayed_in:  # only a backward nested in the replay runs the replay's nodes

@@ -6,7 +6,7 @@ import torch
 
 from ..compat.autograd import backward_serves_all_leaves, will_accumulate
 from ..errors import HSDPError
-from ..sharding.gradients import shield_hooks
+from ..sharding.hooks import shield_hooks
 from ..sharding.param import ShardedParam
 from .backward import Backward
 from .order import Call
@@ -39,7 +39,7 @@ class PostBackwardFunction(torch.autograd.Function):
             ]
         ctx.progress.begin(call)
         for param, grad, is_wanted in zip(ctx.params, grads, wanted, strict=True):
-            shield_hooks(param)
+            shield_hooks(param.param)
             if grad is not None and is_wanted:
                 call.unit.gradients.receive(param, grad)
         ctx.progress.end(call)

@@ -6,11 +6,11 @@ waited for only when backward ends. So everything happens on the compute stream,
 
 from collections.abc import Iterable
 
-from ..compat.autograd import accumulation_hooks
 from ..compat.dispatch import internal
 from ..errors import HSDPError
 from ..options import ShardLevel
 from ..sharding.gradients import publish
+from ..sharding.hooks import run_accumulation_hooks
 from ..sharding.param import ShardedParam
 from ..sharding.pending import Placeholders
 from ..sharding.reduction import Reduction
@@ -30,7 +30,6 @@ class Reducer:
         self.placeholders = Placeholders()
         self._scattering: Unit | None = None
         self._offloading: Unit | None = None
-        self._abandoned: list[Reduction] = []
 
     def reduce(self, unit: Unit) -> None:
         """Take on what autograd has delivered for `unit`, with zeros for what it has not."""
@@ -109,12 +108,14 @@ class Reducer:
         reductions = self._reductions()
         self.units = {}
         for param in publish(reductions):
-            for hook in list((accumulation_hooks(param.param) or {}).values()):
-                hook(param.param)
+            run_accumulation_hooks(param.param)
 
     def _abandon(self) -> None:
-        # Collectives that the ranks disagree on may never end, so nothing waits for them.
-        self._abandoned = [each for unit in self.units for each in unit.gradients.abandon()]
+        for unit in self.units:
+            unit.gradients.abandon()
+        self._turns.channel.give_up_on_orphans()
+        for scheduler in self._turns.schedulers.values():
+            scheduler.runtime.forget_order()
         self._scattering = self._offloading = None
         self.units = {}
         self.placeholders.remove()

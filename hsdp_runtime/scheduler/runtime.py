@@ -22,14 +22,17 @@ class Runtime:
         self.backward = Backward(self.residency, self.reducer, turns)
         #: For each forward call under way, outermost first: what to undo when it ends.
         self.stack: list[list[Callable[[], None]]] = []
-        # Ranks that diverge inside `join()` record different orders, which must not steer prefetch outside.
-        self._orders = {joined: ForwardOrder() for joined in (False, True)}
+        self.forget_order()
         self._clock = count()
         self._last_call: Call | None = None
         self._last_entered: Unit | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
         return Runtime(self.turns)
+
+    def forget_order(self) -> None:
+        # Ranks that diverge record different orders, which must not steer prefetch outside `join()`.
+        self._orders = {joined: ForwardOrder() for joined in (False, True)}
 
     @property
     def is_accumulating(self) -> bool:

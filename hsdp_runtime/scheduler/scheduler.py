@@ -126,7 +126,8 @@ class HSDPScheduler:
             if not runtime.stack and not autograd.in_backward():
                 return shard
             # A backward hook that looks at some parameter must not set off a collective; a replay must.
-            if not (runtime.stack or torch.is_grad_enabled() or runtime.backward.is_open(self.unit)):
+            replays = torch.is_grad_enabled() or autograd.in_custom_function() or runtime.backward.is_lending
+            if not (runtime.stack or replays or runtime.backward.is_open(self.unit)):
                 return shard
             self._borrow()
         assert self.surface.weights is not None

@@ -105,6 +105,9 @@ class ParameterTable(dict[str, Any]):
         twin.update((name, copy.deepcopy(value, memo)) for name, value in super().items())
         return twin
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return next(iter(self.owners.values()))[0].__reduce__()  # which explains why not
+
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
         if name not in self.owners:

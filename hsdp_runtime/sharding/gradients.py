@@ -1,16 +1,16 @@
 """A unit's gradients, from autograd's whole tensors to the DTensors in `.grad`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..comm.mesh import Topology
-from ..compat.autograd import gradient_hooks
 from ..compat.dispatch import internal
 from ..compat.tensors import local_of, make_dtensor
 from ..errors import HSDPError
 from ..options import Options
+from .hooks import run_gradient_hooks
 from .param import ShardedParam
 from .pool import BufferPool
 from .reduction import Reduction
@@ -37,10 +37,9 @@ class Gradients:
 
     def receive(self, param: ShardedParam, grad: torch.Tensor) -> None:
         if grad.requires_grad or grad.is_sparse:
+            param.grad_had_history |= grad.requires_grad
             grad = grad.detach().to_dense()
-        hooks = gradient_hooks(param.param)
-        if hooks:
-            grad = _apply_hooks(hooks.values(), grad)
+        grad = run_gradient_hooks(param.param, grad)
         earlier = self.arrived.get(param)
         self.arrived[param] = grad if earlier is None else earlier.to(self._reduce_dtype(param)) + grad
 
@@ -101,41 +100,17 @@ class Gradients:
         for reduction in self.reductions:
             reduction.wait_for_average()
 
-    def abandon(self) -> list[Reduction]:
-        """Start afresh without waiting. The result owns the buffers of collectives that may be in flight."""
-        abandoned = self.reductions
+    def abandon(self) -> None:
+        """Start afresh, without waiting for what is in flight."""
+        for reduction in self.reductions:
+            reduction.reset()
         self.arrived, self.reductions, self._current, self._planned_for = {}, [], [], []
-        return abandoned
 
     @internal("finish_all_reduce")
     def finish_average(self) -> None:
         to_host = self._options.cpu_offload and self._topology.accelerator.asynchronous
         for reduction in self.reductions:
             reduction.finish_average(to_host)
-
-
-class _UnlessNone:
-    """Autograd also calls a shard's hooks with None, since its gradient takes another route."""
-
-    def __init__(self, hook: Callable[..., Any]) -> None:
-        self._hook = hook
-
-    def __call__(self, grad: torch.Tensor | None) -> Any:
-        return None if grad is None else self._hook(grad)
-
-
-def shield_hooks(param: ShardedParam) -> None:
-    hooks = gradient_hooks(param.param)
-    for key, hook in (hooks or {}).items():
-        if hooks and not isinstance(hook, _UnlessNone):
-            hooks[key] = _UnlessNone(hook)
-
-
-def _apply_hooks(hooks: Iterable[Callable[..., Any]], grad: torch.Tensor) -> torch.Tensor:
-    for hook in list(hooks):
-        result = hook(grad)
-        grad = grad if result is None else result
-    return grad
 
 
 def publish(reductions: Sequence[Reduction]) -> list[ShardedParam]:
@@ -159,7 +134,27 @@ def _accumulate(param: ShardedParam, local: torch.Tensor) -> None:
         if grad.placements != spec.placements:  # from a loss term computed on the DTensor itself
             grad = grad.redistribute(placements=spec.placements)
         local_of(grad).add_(local)
+    if param.grad_had_history:
+        param.grad_had_history = False
+        with torch.enable_grad():
+            grad = _LostHistory.apply(grad.detach().requires_grad_(), param.name)
     param.set_grad(grad)
+
+
+class _LostHistory(torch.autograd.Function):
+    """After `backward(create_graph=True)`, a reduced gradient must not pass for a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: torch.Tensor, name: str) -> torch.Tensor:
+        ctx.name_of_parameter = name
+        return grad.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> None:
+        raise HSDPError(
+            f"The gradient of '{ctx.name_of_parameter}' cannot be differentiated, since it was averaged over "
+            "ranks. Take torch.autograd.grad of the weights that `with model.unsharded():` shows."
+        )
 
 
 def _read_flags(reductions: Sequence[Reduction]) -> list[list[bool]]:

@@ -75,6 +75,7 @@ class ShardedParam:
         self.holder: Any = self.param
         self.grad_spec = self.spec
         self._blank = self._poisoned = False
+        self.grad_had_history = False
         #: Every gathered stand-in shares this tensor's version counter, as if all were one parameter.
         self.counter = torch.empty(0, device=topology.device)
         self.adopt()

@@ -120,7 +120,8 @@ class Reduction:
         self.produced[position] &= keep_flag
 
     def reset(self) -> None:
-        self.whole, self.partial, self._averaging, self.finished = None, None, None, []
+        self.whole = self.partial = self._scattering = self._averaging = None
+        self.finished = []
         self.produced = [False] * len(self.params)
 
     def _sum(self, total: torch.Tensor, more: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,130 @@
+"""The order of work on an asynchronous device, on a 2 x 2 mesh."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks, run_ranks
+from strict_device import DeviceError, strict_device
+from training import Layer, Net, ShardedTrainer, Trainer, data, loss_of, make_mesh, sgd
+
+from hsdp_runtime import hsdp
+
+DEPTH = 4
+
+
+def traced_step(mesh, layer=Layer, **options):
+    """The second step's trace, with marks where layers compute."""
+    with strict_device() as device:
+        model = hsdp(Net(layer, depth=DEPTH), mesh, **options)
+        for index, block in enumerate(model.layers):
+
+            def mark(module, args, output, index=index):
+                device.mark(f"forward {index}")
+                output.register_hook(lambda grad: device.mark(f"backward {index}"))
+
+            block.expand.register_forward_hook(mark)
+        optimizer = sgd(model)
+        for step in range(2):
+            device.trace.clear()
+            with device.counting_host_reads():
+                loss_of(model(data(step))).backward()
+                optimizer.step()
+        return list(device.trace)
+
+
+def spans(trace, kind):
+    """The positions at which each collective of this kind was issued and waited for."""
+    at = {(entry.action, entry.number): index for index, entry in enumerate(trace) if entry.kind == kind}
+    return [(index, at["wait", number]) for (action, number), index in at.items() if action == "issue"]
+
+
+def compute_during(trace, kind):
+    return [
+        [entry.label for entry in trace[start:end] if entry.action == "mark"]
+        for start, end in spans(trace, kind)
+    ]
+
+
+def device_reads(trace):
+    # The ranks' agreement reads tensors that never leave the host.
+    return [
+        entry
+        for entry in trace
+        if entry.action in ("host_read", "synchronize") and "host.py" not in entry.label
+    ]
+
+
+@on_ranks(4)
+def test_collectives_overlap_compute():
+    trace = traced_step(make_mesh(2, 2))
+    forward = [[f"forward {index}"] for index in range(DEPTH - 1)]
+    backward = [[f"backward {index}"] for index in reversed(range(DEPTH))]
+    assert compute_during(trace, "all_gather") == [[], [], *forward, *backward[:-1]]
+    assert compute_during(trace, "reduce_scatter")[: DEPTH - 1] == backward[1:]
+
+    last_compute = max(index for index, entry in enumerate(trace) if entry.action == "mark")
+    averages = spans(trace, "all_reduce")
+    assert len(averages) == DEPTH + 1
+    assert all(waited > last_compute for _, waited in averages)
+    assert sum(issued < last_compute for issued, _ in averages) == DEPTH - 2
+
+    next_gathers = spans(trace, "all_gather")[-(DEPTH - 1) :]
+    assert all(
+        gather[0] < scatter[0]
+        for gather, scatter in zip(next_gathers, spans(trace, "reduce_scatter"), strict=False)
+    )
+    assert not device_reads(trace)
+
+
+@on_ranks(4)
+def test_without_comm_async_no_reduction_overlaps_compute():
+    trace = traced_step(make_mesh(2, 2), comm_async=False)
+    assert not any(compute_during(trace, "reduce_scatter") + compute_during(trace, "all_reduce"))
+
+
+def test_ranks_issue_the_same_sequence_and_only_those_that_lack_a_gradient_read_flags():
+    class Partly(Layer):
+        def forward(self, x):
+            return self.shrink(self.expand(x)) if dist.get_rank() == 3 else super().forward(x)
+
+    def run():
+        trace = traced_step(make_mesh(2, 2), Partly)
+        issued = [(entry.kind, entry.numel, entry.dtype) for entry in trace if entry.action == "issue"]
+        return issued, len(device_reads(trace))
+
+    sequences, reads = zip(*run_ranks(run, 4), strict=True)
+    assert sequences[0] and all(sequence == sequences[0] for sequence in sequences)
+    assert reads == (0, 0, 0, 1)
+
+
+@on_ranks(4)
+def test_join_never_waits_for_the_device():
+    mesh = make_mesh(2, 2)
+    with strict_device() as device:
+        model = hsdp(Net(), mesh)
+        with device.counting_host_reads(), model.join():
+            for micro in range(1 + dist.get_rank() % 2):
+                loss_of(model(data(micro))).backward()
+    assert not device_reads(device.trace)
+
+
+@on_ranks(4)
+def test_every_wait_is_needed():
+    mesh = make_mesh(2, 2)
+
+    def train(trainer):
+        torch.manual_seed(0)
+        return trainer.fit(trainer.net(depth=2), steps=1)
+
+    expected = train(Trainer())
+    with strict_device(watch_compute=False) as device:
+        torch.testing.assert_close(train(ShardedTrainer(mesh, 3)), expected)
+    step_waits = [
+        entry.kind for entry in device.trace if entry.action == "wait" and entry.kind != "broadcast"
+    ]
+    assert set(step_waits) == {"all_gather", "reduce_scatter", "all_reduce"}
+    for skipped, kind in enumerate(step_waits, device.waits - len(step_waits)):
+        if kind == "all_reduce" and skipped < device.waits - 1:
+            continue  # a group works in order, so the wait for the last covers these
+        with pytest.raises((DeviceError, AssertionError)), strict_device(skipped, watch_compute=False):
+            torch.testing.assert_close(train(ShardedTrainer(mesh, 3)), expected)

@@ -1,0 +1,166 @@
+"""Train the same code unsharded and sharded, on real ranks, and compare.
+
+A loop is a function of a `Trainer`. It builds a model, calls `trainer.shard`, trains, and returns tensors.
+"""
+
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+import hsdp_runtime
+from hsdp_runtime import hsdp
+
+WIDTH = 5  # odd, so that shards are uneven
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.expand = nn.Linear(WIDTH, 9)
+        self.shrink = nn.Linear(9, WIDTH)
+
+    def branch(self, x):
+        return self.shrink(torch.tanh(self.expand(self.norm(x))))
+
+    def forward(self, x):
+        return x + self.branch(x)
+
+
+class Net(nn.Module):
+    """`run(layers, x)` replaces the plain loop over the layers."""
+
+    def __init__(self, layer=Layer, run=None, depth=3):
+        super().__init__()
+        self.first = nn.Linear(WIDTH, WIDTH)
+        self.layers = nn.ModuleList(layer() for _ in range(depth))
+        self.last = nn.Linear(WIDTH, WIDTH)
+        self.run = run or each(lambda layer, x: layer(x))
+
+    def forward(self, x):
+        return self.last(self.run(self.layers, self.first(x)))
+
+
+def each(call):
+    def run(layers, x):
+        for layer in layers:
+            x = call(layer, x)
+        return x
+
+    return run
+
+
+def data(seed, rows=4):
+    """Different on each rank."""
+    generator = torch.Generator().manual_seed(97 * seed + dist.get_rank())
+    return torch.randn(rows, WIDTH, generator=generator)
+
+
+def loss_of(output):
+    return (output.float() - 0.5).square().mean()
+
+
+def full(tensor):
+    if tensor is None:
+        return None
+    tensor = tensor.detach()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
+
+
+def weights(model):
+    return {name: full(param) for name, param in model.named_parameters()}
+
+
+def gradients(model):
+    return {name: full(param.grad) for name, param in model.named_parameters()}
+
+
+def make_mesh(*shape):
+    shape = shape or (dist.get_world_size(),)
+    return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+
+
+def sgd(model):
+    """Momentum and weight decay tell a missing gradient from a zero one."""
+    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.8, weight_decay=0.02)
+
+
+class Trainer:
+    """The reference: rank 0's model, whole on every rank, with gradients averaged by hand."""
+
+    sharded = False
+
+    def shard(self, model, **options):
+        with torch.no_grad():
+            for tensor in (*model.parameters(), *model.buffers()):
+                value = tensor.contiguous().clone()
+                dist.broadcast(value.view(-1).view(torch.uint8), 0)
+                tensor.copy_(value)
+        return model
+
+    def average(self, model):
+        for param in model.parameters():
+            if param.requires_grad or param.grad is not None:
+                grad = torch.zeros_like(param) if param.grad is None else param.grad.detach().to_dense()
+                message = torch.cat([grad.flatten(), grad.new_full((1,), param.grad is not None)])
+                dist.all_reduce(message)
+                if message[-1]:
+                    param.grad = message[:-1].view(param.shape) / dist.get_world_size()
+
+    def no_sync(self, model):
+        return model.no_sync() if self.sharded else nullcontext()
+
+    def join(self, model):
+        return model.join() if self.sharded else nullcontext()
+
+    def unsharded(self, model, writeback=False):
+        return model.unsharded(writeback) if self.sharded else nullcontext()
+
+    def clip(self, model, *args):
+        clip = hsdp_runtime.clip_grad_norm_ if self.sharded else torch.nn.utils.clip_grad_norm_
+        return clip(model.parameters(), *args)
+
+    def step(self, model, optimizer):
+        self.average(model)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def net(self, *args, **kwargs):
+        model = Net(*args, **kwargs)
+        return self.shard(model, units=list(model.layers))
+
+    def fit(self, model, backward=None, optimizer=None, steps=3):
+        optimizer = optimizer or sgd(model)
+        for step in range(steps):
+            backward(step) if backward else loss_of(model(data(step))).backward()
+            self.step(model, optimizer)
+        return weights(model)
+
+
+class ShardedTrainer(Trainer):
+    sharded = True
+
+    def __init__(self, mesh, level, **options):
+        self.mesh, self.level, self.options = mesh, level, options
+
+    def shard(self, model, **options):
+        return hsdp(model, self.mesh, self.level, **self.options | options)
+
+    def average(self, model):
+        pass
+
+
+def compare(loop, mesh, levels=(1, 2, 3), atol=2e-6, context=nullcontext, **options):
+    """Call on every rank. `context` surrounds each sharded run."""
+    torch.manual_seed(0)
+    expected = loop(Trainer())
+    for level in levels:
+        torch.manual_seed(0)
+        with context():
+            actual = loop(ShardedTrainer(mesh, level, **options))
+        label = f"level {level}, {options}: "
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=atol, msg=label.__add__)
