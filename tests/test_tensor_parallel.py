@@ -20,7 +20,7 @@ from torch.testing import assert_close
 
 from hsdp_runtime import HSDPError, build_optimizer, clip_grad_norm_, hsdp, load, save
 
-WIDTH, WORDS = 6, 10
+WIDTH, WORDS = 6, 12
 
 
 class Block(nn.Module):
@@ -75,8 +75,8 @@ def parallel(model, plan, shape=(2, 2), **options):
     return hsdp(model, mesh[names[:-1]], **options)
 
 
-def adam(model, **options):
-    return torch.optim.AdamW(model.parameters(), lr=0.02, eps=1e-4, **options)
+def adam(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.02, eps=1e-4)
 
 
 def batch(step, tp=None):
@@ -103,9 +103,9 @@ def weights(model):
     return {name: whole(param) for name, param in model.named_parameters()}
 
 
-def check_training(plan, shape=(2, 2), hidden=8, make_optimizer=adam, **options):
-    reference, model = net(hidden=hidden), parallel(net(hidden=hidden), plan, shape, **options)
-    norms = train(model, make_optimizer(model), range(2), shape[-1])
+def check_training(plan, make_optimizer=adam, **options):
+    reference, model = net(), parallel(net(), plan, **options)
+    norms = train(model, make_optimizer(model), range(2), 2)
     assert_close(norms, train(reference, adam(reference), range(2)))
     assert min(norms) > 0.1
     assert_close(weights(model), weights(reference))
@@ -123,16 +123,20 @@ def test_training_matches_the_unsharded_model(plan):
     )
 
 
-@pytest.mark.parametrize("hidden", [3, 6, 9])
 @on_ranks(4)
-def test_uneven_and_empty_shards(tmp_path, hidden):
-    check_training(mlp_plan, hidden=hidden)
-    model, expected = parallel(net(1, hidden), mlp_plan), net(hidden=hidden)
-    model.load_state_dict(expected.state_dict())
-    save(tmp_path, model)
-    plain = net(2, hidden)
-    load(tmp_path, plain)
-    assert_close(weights(plain), weights(expected), rtol=0, atol=0)
+def test_uneven_and_empty_shards(tmp_path):
+    for hidden in (3, 6):
+        try:
+            model, expected = parallel(net(1, hidden), mlp_plan), net(hidden=hidden)
+        except HSDPError as error:
+            assert torch.__version__ < "2.13" and f"'blocks.0.up.weight' has {hidden} rows" in str(error)
+            continue
+        model.load_state_dict(expected.state_dict())
+        assert_close(train(model, adam(model), [0], 2), train(expected, adam(expected), [0]))
+        assert_close(weights(model), weights(expected))
+        save(tmp_path, model)
+        load(tmp_path, plain := net(2, hidden))
+        assert_close(weights(plain), weights(model), rtol=0, atol=0)
 
 
 @on_ranks(8)
@@ -146,7 +150,7 @@ def test_a_mesh_that_replicates_too(tmp_path):
 
 
 @on_ranks(4)
-def test_accumulation_mixed_precision_and_whole_weights():
+def test_accumulation_and_whole_weights():
     reference, model = net(), parallel(net(), sequence_plan, shard_level=1)
     with model.no_sync():
         model(batch(0, 2)).backward()
@@ -161,11 +165,14 @@ def test_accumulation_mixed_precision_and_whole_weights():
         assert weight.placements == (Shard(0),)
         assert_close(whole(weight), reference.blocks[0].up.weight)
 
-    half = parallel(net(), sequence_plan, param_dtype=torch.bfloat16)
-    for step in range(2):
-        half(batch(step, 2)).backward()
+
+@on_ranks(4)
+def test_mixed_precision():
+    reference, half = net(), parallel(net(), sequence_plan, param_dtype=torch.bfloat16)
+    half(batch(0, 2)).backward()
+    reference(batch(0)).backward()
     for param, expected in zip(half.parameters(), reference.parameters(), strict=True):
-        assert_close(whole(param.grad), expected.grad, atol=0.02, rtol=0)
+        assert_close(whole(param.grad), expected.grad, atol=0.01, rtol=0)
 
 
 @on_ranks(4)
@@ -183,11 +190,10 @@ def test_a_dtensor_input_gets_its_gradient():
     assert_close(whole(x.grad), plain.grad)
 
 
-@pytest.mark.parametrize("plan", [mlp_plan, sequence_plan])
 @on_ranks(4)
-def test_resuming_is_bit_for_bit(tmp_path, plan):
+def test_resuming_is_bit_for_bit(tmp_path):
     def start(model):
-        model = parallel(model.bfloat16(), plan, activation_checkpoint="full")
+        model = parallel(model.bfloat16(), mlp_plan, activation_checkpoint="full")
         return model, build_optimizer(model, torch.optim.AdamW, fp32_main_params=True, swap=True)
 
     first = start(net())

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ..compat.dcp import METADATA_FILE
 from ..errors import HSDPError
 
 FORMAT_VERSION = 1
@@ -82,10 +83,11 @@ def publish(folder: Path, contents: dict[str, Any]) -> None:
     manifest = {"format_version": FORMAT_VERSION, **contents}
     write_synced(folder / MANIFEST, json.dumps({**manifest, "sha256": _digest(manifest)}, indent=1) + "\n")
     write_synced(folder / POINTER, folder.name + "\n")
-    for each in (folder, folder.parent):
-        _sync_entries(each)
+    # torch before 2.14 syncs the metadata without flushing it first.
+    for each in (folder / METADATA_FILE, folder, folder.parent):
+        _sync(each)
     os.replace(folder / POINTER, folder.parent / POINTER)
-    _sync_entries(folder.parent)
+    _sync(folder.parent)
 
 
 def write_synced(file: Path, text: str) -> None:
@@ -95,9 +97,9 @@ def write_synced(file: Path, text: str) -> None:
         os.fsync(stream.fileno())
 
 
-def _sync_entries(folder: Path) -> None:
+def _sync(path: Path) -> None:
     with suppress(OSError):  # not every filesystem syncs folders
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -71,7 +71,7 @@ class Writer:
         for key, tensor in self._tensors.items():
             if isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements):
                 placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
-                self._tensors[key] = tensor.detach().redistribute(placements=placements)
+                self._tensors[key] = tensor.redistribute(placements=placements)
 
     def _home(self, tensor: torch.Tensor) -> tuple[int, bool]:
         """The first of the team's ranks that holds this copy of `tensor`, and whether there are others."""

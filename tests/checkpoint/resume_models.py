@@ -56,15 +56,16 @@ def net(seed=0, **options):
     return Net(**options)
 
 
-def train(model, optimizer, steps, whole_batch=False):
+def train(model, optimizer, steps):
     """Each rank takes its share of a batch that depends only on the step."""
     for step in steps:
         tokens = torch.randint(11, (BATCH,), generator=torch.Generator().manual_seed(step))
-        if dist.is_initialized() and not whole_batch:
+        if dist.is_initialized():
             tokens = tokens.chunk(dist.get_world_size())[dist.get_rank()]
         model(tokens).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        for each in optimizer if isinstance(optimizer, list) else [optimizer]:
+            each.step()
+        model.zero_grad()
 
 
 def whole(tensor):

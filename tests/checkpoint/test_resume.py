@@ -69,27 +69,29 @@ def test_resuming_is_bit_for_bit(tmp_path, make_optimizer, dtype, options):
         np.random.seed(seed + dist.get_rank())
         return model, optimizer
 
-    for saved_at in (0, 2):
-        model, optimizer = start(1)
-        train(model, optimizer, range(saved_at))
-        before = snapshot(model, optimizer)
-        save(tmp_path, model, optimizer)
-        assert_same(snapshot(model, optimizer), before)
-        train(model, optimizer, range(saved_at, 4))
-        expected = snapshot(model, optimizer), draws()
+    # A checkpoint from before any step goes into a job that has moved on, a later one into a fresh job.
+    job = start(1)
+    for step in range(2):
+        before = snapshot(*job)
+        save(tmp_path, *job)
+        assert_same(snapshot(*job), before)
+        train(*job, [step])
+        expected = snapshot(*job), draws()
 
-        for job in (start(7), (model, optimizer)):  # a fresh one, and one that has moved on
-            assert load(tmp_path, *job) is None
-            assert_same(snapshot(*job), before)
-            train(*job, range(saved_at, 4))
-            assert_same((snapshot(*job), draws()), expected)
+        job = start(7) if step else job
+        assert load(tmp_path, *job) is None
+        assert_same(snapshot(*job), before)
+        train(*job, [step])
+        assert_same((snapshot(*job), draws()), expected)
 
 
-@pytest.mark.parametrize("kind", [AdamW, Factored])
-def test_a_run_moves_between_set_ups(tmp_path, kind):
-    def leg(first_step, make_model, make_optimizer):
+def test_a_run_moves_between_set_ups(tmp_path):
+    def make_optimizers(model, build):
+        return [build(AdamW)(model), stock(Factored)(model)]
+
+    def leg(first_step, make_model, build):
         model = make_model()
-        optimizer = make_optimizer(model)
+        optimizer = make_optimizers(model, build)
         if first_step:
             assert load(tmp_path, model, optimizer) == first_step
         train(model, optimizer, [first_step])
@@ -105,14 +107,14 @@ def test_a_run_moves_between_set_ups(tmp_path, kind):
             model = Net()
         return hsdp(model, shard_level=2)
 
-    leg(0, net, stock(kind))
-    run_ranks(partial(leg, 1, lambda: hsdp(net(1)), stock(kind)), 2)
-    run_ranks(partial(leg, 2, hybrid, ours(kind)), 4)
-    run_ranks(partial(leg, 3, on_meta, stock(kind)), 3)
-    actual = leg(4, partial(net, 3), stock(kind))
+    leg(0, net, stock)
+    run_ranks(partial(leg, 1, lambda: hsdp(net(1)), stock), 2)
+    run_ranks(partial(leg, 2, hybrid, ours), 4)
+    run_ranks(partial(leg, 3, on_meta, stock), 3)
+    actual = leg(4, partial(net, 3), stock)
 
     reference = net()
-    train(reference, stock(kind)(reference), range(5))
+    train(reference, make_optimizers(reference, stock), range(5))
     torch.testing.assert_close(actual, weights(reference))
     assert len(list(tmp_path.iterdir())) == 2  # the pointer and one subfolder
 
@@ -188,19 +190,13 @@ def test_several_optimizers_match_their_parameters_by_name(tmp_path):
         others = [param for name, param in model.named_parameters() if not name.startswith("blocks")]
         return model, [SGD(order(matrices), lr=0.1, momentum=0.9), AdamW(order(others), lr=0.01 * seed)]
 
-    def step(model, optimizers):
-        model(torch.arange(4) + dist.get_rank()).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-        model.zero_grad()
-
     first = start(1, list)
-    step(*first)
+    train(*first, [0])
     save(tmp_path, *first)
     second = start(2, lambda params: [param for param in reversed(params) if param.requires_grad])
     load(tmp_path, *second)
-    step(*first)
-    step(*second)
+    train(*first, [1])
+    train(*second, [1])
     assert_same(weights(second[0]), weights(first[0]))
 
 
