@@ -14,8 +14,6 @@ from ..integrations import adapters, models
 from .initialise_bench import Bench
 from .pretrained_tensors import ModelTensors, Slot, listed
 
-Step = Callable[[], Any]
-
 
 def init_weights(
     model: nn.Module, init: Callable[[nn.Module], Any] | None = None, *, seed: int | None = None
@@ -35,43 +33,40 @@ def init_weights(
             raise HSDPError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}.")
         if not blank:
             raise HSDPError("It fills what was built on the meta device, but all of this model has values.")
-        steps = [*own_steps(tensors, blank), *adapter_steps(tensors, blank)]
-        if init is not None:
-            steps += [partial(init, module) for module, _ in _children_first(tensors.model)]
-    initialise(tensors, blank, steps, seed)
+    initialise(tensors, blank, seed, init)
     tensors.commit(blank)
 
 
-def initialise(tensors: ModelTensors, slots: list[Slot], steps: Iterable[Step], seed: int | None) -> None:
-    """Run `steps`, and raise unless they fill all of `slots`. Committing those is left to the caller."""
+def initialise(
+    tensors: ModelTensors, slots: list[Slot], seed: int | None, init: Callable[[nn.Module], Any] | None = None
+) -> None:
+    """Fill all of `slots`, or raise. Committing them is left to the caller."""
     if not slots:
         return
     if seed is None:
         seed = int(torch.randint(2**62, (), device="cpu"))
-    bench = Bench(tensors, slots)
+    model, bench = tensors.model, Bench(tensors, slots)
+    owners = _owners(slots).difference(adapters.added_modules(model))
     with bench.opened(tensors.from_first(seed)), tensors.team.together():
-        for step in steps:
+        for module, around in _children_first(model):
+            if not owners.isdisjoint(module.modules()):  # a parent often refines its children's values
+                bench.run(partial(_construct, module, around))
+        if not owners.isdisjoint(_owners(bench.unfilled())):
+            bench.run(partial(_take_constants, model, bench))
+        for step in adapter_steps(tensors, slots):
             bench.run(step)
-        empty = [slot.name for slot, filled in bench.filled.items() if not filled]
-        if empty:
+        if init is not None:
+            for module, _ in _children_first(model):
+                bench.run(partial(init, module))
+        if unfilled := bench.unfilled():
             raise HSDPError(
-                f"Nothing gives values to {listed(empty)}, built on the meta device. Fill each in a "
-                "reset_parameters() method of its module or in the `init` of init_weights(), or create it "
-                "on a real device."
+                f"Nothing gives values to {listed(slot.name for slot in unfilled)}, built on the meta "
+                "device. Fill each in a reset_parameters() method of its module or in the `init` of "
+                "init_weights(), or create it on a real device."
             )
 
 
-def own_steps(tensors: ModelTensors, slots: Iterable[Slot]) -> list[Step]:
-    """What the model's constructor would have done for `slots`, apart from adapters."""
-    owners = _owners(slots).difference(adapters.added_modules(tensors.model))
-    steps: list[Step] = []
-    for module, around in _children_first(tensors.model):
-        if not owners.isdisjoint(module.modules()):  # a parent often refines its children's values
-            steps.append(partial(_construct, module, models.recipe_for(module, around)))
-    return steps
-
-
-def adapter_steps(tensors: ModelTensors, slots: Iterable[Slot]) -> list[Step]:
+def adapter_steps(tensors: ModelTensors, slots: Iterable[Slot]) -> list[Callable[[], None]]:
     """What PEFT would have done for `slots`. These steps may read the base model's weights."""
     return adapters.recipes(tensors.model, _owners(slots))
 
@@ -89,13 +84,21 @@ def _children_first(
     yield module, around
 
 
-def _construct(module: nn.Module, refine: Step | None) -> None:
+def _construct(module: nn.Module, around: tuple[nn.Module, ...]) -> None:
     # Looked up on the class: wrappers forward unknown attributes to what they wrap.
     reset = next((getattr(module, name) for name in RESET_METHODS if hasattr(type(module), name)), None)
-    with parametrize.cached():  # so that a parametrised weight keeps what is written to it
-        for step in filter(None, (reset, refine)):
-            step()
-        names = module.parametrizations if parametrize.is_parametrized(module) and reset else ()
-        weights = {name: getattr(module, name) for name in names}  # type: ignore[union-attr]
-    for name, weight in weights.items():
-        setattr(module, name, weight)
+    if reset is not None:
+        parametrised: Any = module.parametrizations if parametrize.is_parametrized(module) else ()
+        with parametrize.cached():  # so that such a weight keeps what is written to it
+            reset()
+            weights = {name: getattr(module, name) for name in parametrised}
+        for name, weight in weights.items():
+            setattr(module, name, weight)
+    models.initialise_module(module, around)
+
+
+def _take_constants(model: nn.Module, bench: Bench) -> None:
+    constants = models.constructor_values(model)
+    for slot in bench.unfilled():
+        for value in (constants[place] for place in slot.places if place in constants):
+            bench.in_hand[slot] = value

@@ -25,16 +25,19 @@ class Bench:
     def __init__(self, tensors: ModelTensors, wanted: Iterable[Slot]) -> None:
         self._tensors = tensors
         #: The wanted slots, and whether each has all its values by now.
-        self.filled = dict.fromkeys(wanted, False)
+        self._filled = dict.fromkeys(wanted, False)
         self._written: set[Slot] = set()
         self.in_hand: dict[Slot, torch.Tensor] = {}
+
+    def unfilled(self) -> list[Slot]:
+        return [slot for slot, filled in self._filled.items() if not filled]
 
     def take(self, slot: Slot) -> torch.Tensor:
         if slot not in self.in_hand:
             like = slot.tensor
             if slot in self._written or not slot.blank:
                 whole = slot.read()
-            elif slot in self.filled:
+            elif slot in self._filled:
                 whole = poison(torch.empty(like.shape, dtype=like.dtype, device="cpu"))
             else:
                 whole = torch.empty(like.shape, dtype=like.dtype, device="meta")
@@ -47,12 +50,12 @@ class Bench:
         step()
         while self.in_hand:
             slot, whole = self.in_hand.popitem()
-            if slot in self.filled and not whole.is_meta:
+            if slot in self._filled and not whole.is_meta:
                 if slot.sharded and whole.shape != slot.tensor.shape:
                     raise HSDPError(f"'{slot.name}' cannot change its shape after hsdp().")
-                self.filled[slot] = not lacks_values(whole)
+                self._filled[slot] = not lacks_values(whole)
                 if (
-                    self.filled[slot] or whole.is_floating_point()
+                    self._filled[slot] or whole.is_floating_point()
                 ):  # NaNs carry the mark over to the next call
                     slot.write(whole)
                     self._written.add(slot)

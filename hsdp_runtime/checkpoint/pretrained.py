@@ -10,7 +10,7 @@ from torch import nn
 from ..errors import HSDPError
 from ..integrations import adapters, models
 from ..integrations.conversion import Conversion, KeyMap, key_map_for
-from .initialise import adapter_steps, initialise, own_steps
+from .initialise import adapter_steps, initialise
 from .pretrained_files import WeightFiles
 from .pretrained_tensors import ModelTensors, Slot, listed
 
@@ -40,16 +40,16 @@ def load_pretrained(
         added = adapters.added_modules(tensors.model)
         late = [slot for slot in rest if all(module in added for module, _ in slot.places)]
         early = [slot for slot in rest if any(module not in added for module, _ in slot.places)]
-        early_steps, late_steps = own_steps(tensors, early), adapter_steps(tensors, late)
+        adapter_steps(tensors, late)  # only to raise now; adapters start from the loaded weights
         generation = models.generation_config_in(match.base, files.find("generation_config.json"))
     # Buffers are computed, not drawn: with only those to fill, the caller's generator is left as it is.
     draws = any(isinstance(slot.tensor, nn.Parameter) for slot in early)
-    initialise(tensors, early, early_steps, None if draws else 0)
+    initialise(tensors, early, None if draws else 0)
     with tensors.team.together():
         for conversion in match.conversions:
             match.load(conversion)
     tensors.commit([*early, *match.sources])
-    initialise(tensors, late, late_steps, None)
+    initialise(tensors, late, None)
     tensors.commit(late)
     if not files.holds_adapter:
         match.key_map.remember()

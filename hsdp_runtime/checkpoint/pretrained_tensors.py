@@ -44,7 +44,7 @@ class Slot:
 
     def read(self) -> torch.Tensor:
         """A whole copy on the host. For a sharded tensor, this is a collective."""
-        unit = self.sharded and self.sharded.unit()
+        unit = self.sharded.unit() if self.sharded else None
         if unit is None:
             return on_host(self._value)
         return on_host(next(whole for param, whole in gathered(unit) if param is self.sharded))

@@ -113,7 +113,9 @@ def prompt_encoders(model: Any) -> list[nn.Module]:
 
 def recipes(model: Any, blank: set[nn.Module]) -> list[Callable[[], None]]:
     """Steps that initialise the adapters among the `blank` modules. Raises if PEFT cannot do that again."""
-    configs = next((vars(each)["peft_config"] for each in model.modules() if "peft_config" in vars(each)), {})
+    configs: dict[str, Any] = next(
+        (vars(each)["peft_config"] for each in model.modules() if "peft_config" in vars(each)), {}
+    )
     for name, encoder in (getattr(model, "prompt_encoder", {}) if is_peft_model(model) else {}).items():
         start = getattr(model.peft_config[name], "prompt_tuning_init", "RANDOM")
         if start != "RANDOM" and not blank.isdisjoint(encoder.modules()):
@@ -162,8 +164,8 @@ def _start_lora(layer: Any, adapter: str, start: bool | str) -> None:
     for module in _holders(layer, adapter):
         if isinstance(module, nn.ParameterDict):
             nn.init.normal_(module[adapter])
-        elif hasattr(module, "reset_parameters"):
-            module.reset_parameters()
+        elif callable(reset := getattr(module, "reset_parameters", None)):
+            reset()
     layer.reset_lora_parameters(adapter, start)
     if adapter in layer.lora_magnitude_vector:  # DoRA starts from the length of each adapted row
         weight = layer.get_base_layer().weight + layer.get_delta_weight(adapter)

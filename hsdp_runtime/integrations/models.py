@@ -3,12 +3,15 @@
 import copy
 import json
 import sys
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+
+_LARGEST_CONSTANT = 2**20  # elements
 
 
 def is_instance(module: nn.Module, library: str, class_name: str) -> bool:
@@ -20,10 +23,41 @@ def is_transformers_model(module: nn.Module) -> bool:
     return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
-def recipe_for(module: nn.Module, around: tuple[nn.Module, ...]) -> Callable[[], None] | None:
-    """The initialisation that the nearest transformers model, in `around` or itself, has for `module`."""
+def initialise_module(module: nn.Module, around: tuple[nn.Module, ...]) -> None:
+    """Do for `module` what the nearest transformers model, itself or in `around`, does for it."""
     owner: Any = next(filter(is_transformers_model, (module, *reversed(around))), None)
-    return None if owner is None else partial(owner._init_weights, module)
+    if owner is not None:
+        owner._init_weights(module)
+
+
+def constructor_values(model: Any) -> dict[tuple[nn.Module, str], torch.Tensor]:
+    """Values that only a constructor knows, such as CLIP's temperature, from a hollow twin of the model."""
+    if not is_transformers_model(model):
+        return {key: value for child in model.children() for key, value in constructor_values(child).items()}
+    try:
+        with _Hollow(), register_module_parameter_registration_hook(_drop_if_large):
+            twin = type(model)(copy.deepcopy(model.config))
+    except Exception:  # it may need more than a config; the caller names what is left without values
+        return {}
+    modules = dict(model.named_modules())
+    return {
+        (modules[path], name): value
+        for path, module in twin.named_modules()
+        for name, value in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        if path in modules and not value.is_meta
+    }
+
+
+class _Hollow(TorchFunctionMode):
+    """Puts on the meta device what is allocated without values, as layers allocate their weights."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))
+
+
+def _drop_if_large(module: nn.Module, name: str, param: nn.Parameter) -> Any:
+    large = param.numel() > _LARGEST_CONSTANT and not param.is_meta
+    return nn.Parameter(param.to("meta"), param.requires_grad) if large else None
 
 
 def generation_config_in(model: Any, path: Path | None) -> Any:
