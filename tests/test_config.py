@@ -44,6 +44,7 @@ def test_the_example_survives_json_and_yaml(read):
         lambda text: text.encode("utf-16"),
         lambda text: text.replace("\n", "\r\n"),
         lambda text: f"---\n{text}...\n",
+        lambda text: text.replace(" ", "\N{NO-BREAK SPACE}"),
         str.upper,
     ],
 )

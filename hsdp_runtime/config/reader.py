@@ -2,6 +2,7 @@
 
 import os
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from typing import Any
 
 import yaml
@@ -29,9 +30,11 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
     if len(content) > MAX_BYTES:
         raise HSDPError("is larger than 1 MiB, the limit for a configuration.")
     try:
-        root = _Composer(content).get_single_node()
-    except yaml.reader.ReaderError as error:
-        raise HSDPError(f"is not text at position {error.position}. Save it as UTF-8.") from error
+        text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+        # Text pasted from a web page has no-break spaces, which YAML takes for letters.
+        root = _Composer(text.replace("\N{NO-BREAK SPACE}", " ")).get_single_node()
+    except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
+        raise HSDPError(f"is not plain text ({error.reason}). Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from ..errors import HSDPError
-from .elementwise import COUNTERS
+from .elementwise import COUNTERS, swappable_keys
 from .main_param import layout_of
 from .slot import Slot, State
 
@@ -33,6 +34,19 @@ def match_states(saved: Any, groups: Sequence[Sequence[Slot]], elementwise: bool
         for group, slots in zip(saved["param_groups"], groups, strict=True)
         for index, slot in zip(group["params"], slots, strict=True)
     }
+
+
+def check_kind(saved: Any, optimizer_class: type[Optimizer], groups: Sequence[Mapping[str, Any]]) -> None:
+    """Another optimizer's state would load, and fail only in the next step."""
+    for ours, theirs in zip(groups, saved["param_groups"], strict=True):
+        needed = set(swappable_keys(optimizer_class, {**ours, **theirs}))
+        for index in theirs["params"]:
+            present = saved["state"].get(index, {}).keys() - {MAIN_KEY}
+            if present and not needed <= present:
+                raise HSDPError(
+                    f"The saved state has {sorted(present)}, but {optimizer_class.__name__} needs "
+                    f"{sorted(needed)}. Build the kind of optimizer that was saved."
+                )
 
 
 def _fit(slot: Slot, key: object, value: Any, elementwise: bool) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from inspect import ismethod
+from operator import is_
 from typing import Any
 
 import torch
@@ -15,10 +16,10 @@ from ..compat.optimizers import run_load_post_hooks, run_load_pre_hooks, step_wi
 from ..scheduler.optimizer_guard import require_final_gradients, weights_changed
 from ..sharding.param import own_part
 from .elementwise import COUNTERS, swappable_keys
-from .loading import MAIN_KEY, match_states
+from .loading import MAIN_KEY, check_kind, match_states
 from .main_param import clear_mirror
 from .recipe import Group, Recipe, settings_of
-from .slot import Slot
+from .slot import Slot, State
 from .swap import StandIns, StateSwap
 from .whole import step_on_whole
 
@@ -52,17 +53,19 @@ class ShardedOptimizer(Optimizer):
             self.param_groups.append({**group, "params": [slot.param for slot in slots]})
             for slot in slots:
                 slot.attach()
-            self._take_state(slots, {})
+            self._take_state(slots)
 
     def _all_slots(self) -> list[Slot]:
         return [slot for group in self.param_groups for slot in self._slots_in(group)]
 
     def _slots_in(self, group: Group) -> list[Slot]:
-        for param in group["params"]:
-            if param not in self._slots:  # put into `param_groups` directly
-                self._slots[param] = self._recipe.slot(param, len(self._slots))
-                self._slots[param].attach()
-        return [self._slots[param] for param in group["params"]]
+        return [self._slots.get(param) or self._new_slot(param) for param in group["params"]]
+
+    def _new_slot(self, param: torch.Tensor) -> Slot:
+        """For a parameter that was put into `param_groups` directly."""
+        slot = self._slots[param] = self._recipe.slot(param, len(self._slots))
+        slot.attach()
+        return slot
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
@@ -134,14 +137,17 @@ class ShardedOptimizer(Optimizer):
     def _lending(self, slots: Sequence[Slot], stand_ins: StandIns) -> Iterator[None]:
         """Show the stock optimizer only `slots`, and keep what it changes."""
         self._lend_groups(slots)
-        for slot in slots:
-            if state := self.state.get(slot.param):
-                self._stock.state[slot.target] = {**slot.inner_state(state), **stand_ins.get(slot, {})}
+        lent = [slot.inner_state(self.state.get(slot.param, {})) for slot in slots]
+        if stand_ins:
+            lent = [{**state, **stand_ins[slot]} for slot, state in zip(slots, lent, strict=True)]
+        for slot, state in zip(slots, lent, strict=True):
+            if state:
+                self._stock.state[slot.target] = state.copy()
         try:
             yield
         finally:
             self._take_settings()
-            self._take_state(slots, stand_ins)
+            self._take_state(slots, lent)
 
     def _lend_groups(self, slots: Sequence[Slot]) -> None:
         targets = {id(slot.param): slot.target for slot in slots}
@@ -154,14 +160,16 @@ class ShardedOptimizer(Optimizer):
         for group, lent in zip(self.param_groups, self._stock.param_groups, strict=True):
             group.update(settings_of(lent))
 
-    def _take_state(self, slots: Sequence[Slot], stand_ins: StandIns) -> None:
-        for slot in slots:
-            if lent := self._stock.state.pop(slot.target, None):
-                state, swapped = self.state[slot.param], stand_ins.get(slot, ())
-                for key, value in lent.items():
-                    if key not in swapped and (key not in state or own_part(state[key]) is not value):
+    def _take_state(self, slots: Sequence[Slot], lent: Sequence[State] | None = None) -> None:
+        """Keep the entries that differ from those that were lent. What changed in place is ours already."""
+        for slot, before in zip(slots, lent or [{}] * len(slots), strict=True):
+            after = self._stock.state.pop(slot.target, {})
+            if len(after) != len(before) or not all(map(is_, after.values(), before.values())):
+                state = self.state[slot.param]
+                for key, value in after.items():
+                    if key not in before or before[key] is not value:
                         state[key] = slot.outer_value(key, value)
-                for key in state.keys() - lent.keys():
+                for key in before.keys() - after.keys():
                     del state[key]
         # What belongs to no parameter stays with the stock optimizer, and is saved with the rest.
         self.state.update({key: value for key, value in self._stock.state.items() if isinstance(key, str)})
@@ -184,6 +192,7 @@ class ShardedOptimizer(Optimizer):
         saved = run_load_pre_hooks(self, state_dict.copy() if isinstance(state_dict, dict) else state_dict)
         slots, elementwise = self._all_slots(), self._recipe.elementwise
         states = match_states(saved, [self._slots_in(group) for group in self.param_groups], elementwise)
+        check_kind(saved, self._recipe.optimizer_class, self.param_groups)
         by_slot = {slot: states[index] for slot, index in zip(slots, _indices(saved), strict=True)}
         mains = {slot: state.pop(MAIN_KEY, None) for slot, state in by_slot.items()}
         # The stock optimizer would move every tensor to the device at once, so it gets only the counters.
@@ -195,7 +204,7 @@ class ShardedOptimizer(Optimizer):
 
         self.state.clear()
         self._take_settings()
-        self._take_state(slots, {})
+        self._take_state(slots)
         for slot in slots:
             slot.load_main(own_part(mains[slot]))
             if tensors[slot]:

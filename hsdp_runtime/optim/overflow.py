@@ -21,15 +21,8 @@ def share_overflows() -> None:
 
 
 def _agree(grads: list[torch.Tensor], overflowed: torch.Tensor) -> None:
-    layouts = {
-        (id(grad.device_mesh), grad.placements): grad for grad in grads if isinstance(grad, DTensor)
-    }.values()
-    groups = {
-        grad.device_mesh.get_group(dim): grad.device_mesh.device_type
-        for grad in layouts
-        for dim, placement in enumerate(grad.placements)
-        if not placement.is_replicate()
-    }
+    meshes = {id(grad.device_mesh): grad.device_mesh for grad in grads if isinstance(grad, DTensor)}
+    groups = {group: mesh.device_type for mesh in meshes.values() for group in mesh.get_all_groups()}
     for group, device_type in groups.items():
         message = overflowed.to(current_device(device_type), copy=True).view(1)
         Group(group).all_reduce(message, dist.ReduceOp.MAX).wait("the overflow flag")

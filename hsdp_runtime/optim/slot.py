@@ -30,7 +30,8 @@ class Slot:
         self._wants_main = wants_main and param.dtype in main_param.HALF
         self.main: torch.Tensor | None = None
         self.target = self._weights() if self.is_local else param
-        self._make_main()
+        if self._wants_main:
+            self._make_main()
 
     def _weights(self) -> torch.Tensor:
         if self.sharded:
@@ -39,7 +40,7 @@ class Slot:
 
     def _make_main(self, even_if_frozen: bool = False) -> bool:
         """Frozen parameters get none until they thaw: under LoRA it would triple the model's size."""
-        if self.main is not None or not self._wants_main:
+        if self.main is not None:
             return False
         if not (even_if_frozen or self.param.requires_grad or self.param.grad is not None):
             return False
@@ -59,13 +60,13 @@ class Slot:
             main_param.attach(self.param, self.main)
 
     def update_main(self) -> None:
-        if self._make_main():
+        if self._wants_main and self._make_main():
             self.attach()
         if self.main is not None:
             main_param.take_edits(own_part(self.main), self._weights())
 
     def load_main(self, local: torch.Tensor | None) -> None:
-        if self._make_main(even_if_frozen=local is not None):
+        if self._wants_main and self._make_main(even_if_frozen=local is not None):
             self.attach()
         if self.main is not None:
             own_part(self.main).copy_(self._weights() if local is None else local)
@@ -84,7 +85,7 @@ class Slot:
                     f"The gradient of '{self.name}' is a plain tensor, but the parameter is a DTensor. "
                     "Edit gradients in place, or build them with torch.zeros_like(param)."
                 )
-            if grad.placements != param.placements:
+            if spec_of(grad).placements != spec_of(param).placements:
                 grad = grad.redistribute(placements=param.placements)
             if self.is_local:
                 grad = local_of(grad)
@@ -99,7 +100,7 @@ class Slot:
     def inner_state(self, state: State) -> State:
         if not self.is_local:
             return dict(state)
-        return {key: own_part(value) for key, value in state.items()}
+        return {key: local_of(value) if type(value) is DTensor else value for key, value in state.items()}
 
     def outer_value(self, key: object, value: Any) -> Any:
         if self._elementwise and key not in COUNTERS and isinstance(value, torch.Tensor):

@@ -44,7 +44,9 @@ class Normalised(optim.Optimizer):
         for group in self.param_groups:
             group["count"] += 1
             for param in (param for param in group["params"] if param.grad is not None):
-                total = self.state[param].setdefault("total", torch.zeros_like(param)).add_(param.grad)
+                if param not in self.state:
+                    self.state[param] = {"total": torch.zeros_like(param)}
+                total = self.state[param]["total"].add_(param.grad)
                 param.sub_(total / total.square().sum().sqrt() * group["lr"])
         return loss
 
@@ -217,7 +219,8 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
         ({**good, "param_groups": good["param_groups"] * 2}, "same parameter groups"),
         ({**last, "exp_avg": local(last["exp_avg"])}, "'exp_avg' of 'blocks.0.2.bias'"),
         ({**last, "main_param": last["main_param"].redistribute(placements=[Replicate()])}, "Replicate"),
-        ({"momentum_buffer": last["exp_avg"]}, "AdamW refused the saved state"),
+        ({"momentum_buffer": last["exp_avg"]}, "AdamW needs"),
+        ({**last, "step": "many"}, "AdamW refused the saved state"),
     ]
     for fault, complaint in faults:
         is_whole = not fault or "state" in fault

@@ -1,17 +1,19 @@
 """State swap and offload on the strict stand-in for an asynchronous device."""
 
 import copy
+import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.distributed as dist
-from optim_support import EXACT, assert_same_weights, backward, local, local_state, pair, train
-from ranks import on_ranks
+from optim_support import EXACT, assert_same_weights, backward, batch, local, local_state, pair, train
+from ranks import on_ranks, run_ranks
 from strict_device import DeviceError, strict_device
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 
-from hsdp_runtime import HSDPError, OptimizerSwapConfig, build_optimizer, clip_grad_norm_
+from hsdp_runtime import HSDPError, OptimizerSwapConfig, build_optimizer, clip_grad_norm_, load, save
 
 SIZES = [64, 48, 32, 32, 16, 48, 24, 24]
 PARTITION_BYTES = 2 * 4 * sum(SIZES) // 4  # they split into four equal parts but for 8 elements
@@ -171,36 +173,33 @@ def test_swap_of_a_sharded_model():
 @pytest.mark.parametrize(
     ("shape", "level", "swap"), [((2,), 3, None), ((2,), 1, swapping()), ((2, 2), 2, None)]
 )
-def test_offload_trains_clips_and_saves_on_a_group_that_refuses_host_memory(shape, level, swap):
-    def fit(model, optimizer, clip):
+def test_offload_trains_clips_and_saves_on_a_group_that_refuses_host_memory(shape, level, swap, tmp_path):
+    def fit(model, optimizer, clip, no_sync):
         norms = []
         for number in (0, 2):
-            with model.no_sync() if model is not plain else torch.enable_grad():
+            optimizer.zero_grad()
+            with no_sync():
                 backward(model, number)
             backward(model, number + 1)
             norms.append(clip(model.parameters(), 0.05))
             optimizer.step()
-            yield norms
-            optimizer.zero_grad()
+        return norms
 
-    @on_ranks(len(shape) * 2)
     def check():
-        nonlocal plain
-        mesh = init_device_mesh("cpu", shape)
+        options = {"mesh": init_device_mesh("cpu", shape), "shard_level": level, "cpu_offload": True}
         with strict_device() as device:
-            plain, model = pair(mesh=mesh, shard_level=level, cpu_offload=True)
-            optimizer = build_optimizer(model, optim.AdamW, swap=swap)
-            for norms in fit(model, optimizer, clip_grad_norm_):  # noqa: B007
-                assert device.is_host(model.first.weight) and device.is_host(model.first.weight.grad)
-                device.trace.clear()
-                optimizer.state_dict(), model.state_dict()
-                assert not device.trace
-        *_, expected = fit(plain, optim.AdamW(plain.parameters()), nn.utils.clip_grad_norm_)
+            (plain, model), (_, resumed) = pair(**options), pair(**options)
+            optimizer, fresh = (build_optimizer(each, optim.AdamW, swap=swap) for each in (model, resumed))
+            norms = fit(model, optimizer, clip_grad_norm_, model.no_sync)
+            assert device.is_host(model.first.weight) and device.is_host(model.first.weight.grad)
+            save(tmp_path, model, optimizer)
+            load(tmp_path, resumed, fresh)
+        expected = fit(plain, optim.AdamW(plain.parameters()), nn.utils.clip_grad_norm_, nullcontext)
         torch.testing.assert_close(norms, expected)
-        assert_same_weights(model, plain)
+        assert_same_weights(resumed, plain)
+        torch.testing.assert_close(local_state(fresh), local_state(optimizer), **EXACT)
 
-    plain = None
-    check()
+    run_ranks(check, math.prod(shape))
 
 
 @on_ranks(2)
@@ -214,6 +213,19 @@ def test_an_offloaded_update_moves_nothing_to_the_device():
         device.trace.clear()
         optimizer.step()
         assert not device.trace and not torch.equal(local(model.first.weight), before)
+
+
+@on_ranks(2)
+def test_an_offloaded_overflow_reaches_the_other_ranks():
+    with strict_device(watch_compute=False) as device:
+        _, model = pair(cpu_offload=True, param_dtype=torch.float16)
+        optimizer, scaler = build_optimizer(model, optim.AdamW), torch.amp.GradScaler("cpu", init_scale=8.0)
+        scaler.scale(model(batch(0))).backward()
+        if dist.get_rank() == 1:
+            local(model.first.bias.grad).fill_(torch.nan)
+        device.trace.clear()
+        scaler.step(optimizer)
+        assert not optimizer.state and [entry.kind for entry in device.trace] == ["all_reduce"] * 2
 
 
 @on_ranks(2)

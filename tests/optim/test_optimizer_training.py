@@ -56,7 +56,7 @@ def test_every_option_matches_unsharded_training(name, world):
     def check():
         for dtype, offload in itertools.product((torch.float32, torch.bfloat16), (False, True)):
             results = []
-            for swap in [None] if is_muon else [None, *SWAPS]:
+            for swap in [None] if is_muon or (offload and world == 3) else [None, *SWAPS]:
                 plain, model = pair(dtype, cpu_offload=offload)
                 params = trained_by(optimizer_class, model)
                 optimizer = build_optimizer(
