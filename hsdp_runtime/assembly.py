@@ -64,7 +64,8 @@ def _install(param: ParamPlan, scheduler: HSDPScheduler, index: int) -> None:
 def _adopt(scheduler: HSDPScheduler, name: str, runtime: Runtime, pool: BufferPool) -> None:
     """Make a unit from an earlier `hsdp()` on a child part of this model."""
     scheduler.runtime.residency.release_idle()
-    scheduler.runtime, scheduler.unit.pool, scheduler.unit.traffic.name = runtime, pool, name
+    scheduler.runtime, scheduler.unit.pool = runtime, pool
+    scheduler.unit.traffic.rename(name)
 
 
 def broadcast_buffers(plan: Plan, on_meta: set[str], topology: Topology) -> None:

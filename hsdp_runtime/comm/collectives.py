@@ -64,7 +64,7 @@ class Group:
         return self
 
     def all_gather(self, message: torch.Tensor, mine: torch.Tensor) -> Transfer:
-        """Fill `message` around `mine`, which is this rank's row of it."""
+        """Fill `message` with every rank's row. `mine` is either exactly this rank's row of it, or apart."""
         if message.dtype not in _SENT_AS_THEY_ARE:
             message, mine = message.view(torch.uint8), mine.view(torch.uint8)
         return self._issue(getattr(dist, _ALL_GATHER), message, mine)
@@ -92,6 +92,8 @@ class PointToPointGroup(Group):
     def all_gather(self, message: torch.Tensor, mine: torch.Tensor) -> Transfer:
         rows = message.view(self.size, -1).unbind()
         works = self._swap([mine] * self.size, [rows[peer] for peer in self._peers()], kind=0)
+        if rows[self.rank].data_ptr() != mine.data_ptr():
+            rows[self.rank].copy_(mine)
         return Transfer(works, self._orphans)
 
     def reduce_scatter(self, total: torch.Tensor, message: torch.Tensor, add: Add) -> Transfer:

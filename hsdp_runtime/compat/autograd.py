@@ -28,6 +28,11 @@ def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def is_recomputation(hooks: SavedTensorHooks | None) -> bool:
+    """Whether `hooks` collect a non-reentrant checkpoint's replay, whose own graph is thrown away."""
+    return hooks is not None and getattr(hooks[1], "__qualname__", "").startswith("_recomputation_hook.")
+
+
 def in_custom_function() -> bool:
     """True in the first pass of a reentrant checkpoint, which unlike `no_grad` turns forward AD off too."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -12,7 +12,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_count_modes = torch._C._len_torch_dispatch_stack
+hidden_from_modes = _disable_current_modes
+count_modes = torch._C._len_torch_dispatch_stack
+#: Not None while `torch.compile` would look at the next frame.
+frame_compiler: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _in_inference_mode = torch.is_inference_mode_enabled
 
 
@@ -26,11 +29,11 @@ def internal(label: str | None = None) -> Callable[[Method], Method]:
         @wraps(method)
         def run(self: Any, *args: Any) -> Any:
             profiled = label and profiler._is_profiler_enabled
-            if not (profiled or _count_modes() or _in_inference_mode()):
+            if not (profiled or count_modes() or _in_inference_mode()):
                 return method(self, *args)
             with ExitStack() as stack:
-                if _count_modes():
-                    stack.enter_context(_disable_current_modes())
+                if count_modes():
+                    stack.enter_context(hidden_from_modes())
                 if _in_inference_mode():
                     # Buffers outlive the call, and an inference tensor could not be written later.
                     stack.enter_context(torch.inference_mode(False))

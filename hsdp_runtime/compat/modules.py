@@ -9,8 +9,6 @@ from torch import nn
 
 #: `module(...)` runs the first of these attributes that is set. An instance's value wins over its class's.
 COMPILED_CALL, CALL = "_compiled_call_impl", "_call_impl"
-#: A tensor with this attribute counts as an `nn.Parameter` for `isinstance`.
-PARAMETER_MARK = "_is_param"
 #: The method behind `to`, `half`, `cuda` and their like.
 CONVERT = "_apply"
 #: What torch's layers call the method that initialises them. Attention and `nn.Transformer` use the second.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -17,6 +18,10 @@ local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")
 spec_of: Callable[[torch.Tensor], Spec] = attrgetter("_spec")
 #: Equal for tensors that share memory. Raises for tensors that have no storage, such as sparse ones.
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+#: `alias_as(cls, tensor)`: a detached tensor of a subclass, with `tensor`'s version counter.
+alias_as: Callable[[type[Any], torch.Tensor], Any] = torch.Tensor._make_subclass
+#: Points a tensor at another's memory, keeping its version counter.
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def shares_storage(tensor: torch.Tensor) -> bool:

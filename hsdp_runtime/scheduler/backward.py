@@ -55,7 +55,7 @@ class Backward:
         after_backward(ended)
 
     def is_open(self, unit: Unit) -> bool:
-        return any(call.unit is unit for call in self._open)
+        return unit in [call.unit for call in self._open]
 
     @property
     def is_lending(self) -> bool:
@@ -70,6 +70,8 @@ class Backward:
                 self.begin(call)
 
     def begin(self, call: Call, on_close: Callable[[], None] | None = None) -> None:
+        if self._open.get(call) == backward_id():
+            return
         self.enter()
         if call in self._open:
             return

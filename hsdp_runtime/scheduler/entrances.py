@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..compat.autograd import in_backward
-from ..compat.dispatch import skip_when_compiling
+from ..compat.dispatch import frame_compiler, skip_when_compiling
 from ..compat.modules import CALL, COMPILED_CALL, parameter_table, plain_call, set_parameter_table
 from ..sharding.param import find_sharded
 from .arguments import tensors_in
@@ -51,7 +51,8 @@ class Entrance:
 
 
 def _run(open_call: Callable[..., Opened], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    function, scheduler, frame = _before(open_call, args, kwargs)
+    compiling = frame_compiler()
+    function, scheduler, frame = _before(open_call, args, kwargs) if compiling else open_call(args, kwargs)
     if frame is None:
         return function(*args, **kwargs)
     output = None
@@ -59,7 +60,7 @@ def _run(open_call: Callable[..., Opened], args: tuple[Any, ...], kwargs: dict[s
         output = function(*frame.args, **frame.kwargs)
         return output
     finally:
-        _after(scheduler, frame, output)
+        _after(scheduler, frame, output) if compiling else scheduler.post_forward(frame, output)
 
 
 # The compiler may take what runs between these two, but neither them nor the frames around them.
@@ -74,16 +75,18 @@ def _after(scheduler: HSDPScheduler, frame: Frame, output: Any) -> None:
 
 
 def intercept_method(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Have a model's own method, such as `generate` or `encode_text`, run gathered if it is given tensors."""
+    """Let a model's own method, such as `encode_text`, read gathered weights if it is given tensors."""
 
     def open_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = args[0]
         entrance = entrance_of(module)
         if entrance is None or entrance.scheduler.surface.is_running:
             return method, None, None
-        if name != "forward" and next(tensors_in((args[1:], kwargs)), None) is None:
-            return method, None, None
-        return method, entrance.scheduler, entrance.scheduler.pre_forward(name, False, args, kwargs)
+        scheduler = entrance.scheduler
+        if name == "forward":
+            return method, scheduler, scheduler.pre_forward(name, False, args, kwargs)
+        computes = next(tensors_in((args[1:], kwargs)), None) is not None
+        return method, scheduler, scheduler.pre_method(args, kwargs) if computes else None
 
     @functools.wraps(method)
     def intercepted(*args: Any, **kwargs: Any) -> Any:

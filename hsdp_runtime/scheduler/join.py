@@ -71,7 +71,7 @@ def _settle(turns: Turns, need: Need, failed: bool = False) -> None:
     # Level 1 keeps gradients whole without telling anyone; from here on all ranks must hold the same.
     for unit_id in {unit_id for some in wholes for unit_id in some}.difference(whole):
         scheduler = turns.schedulers[unit_id]
-        scheduler.runtime.reducer.pack(scheduler.unit)
+        scheduler.runtime.reducer.stand_by(scheduler.unit, scatter=False)
     unit_ids = sorted({unit_id for some in synchronised for unit_id in some})
     for runtime in dict.fromkeys(turns.schedulers[unit_id].runtime for unit_id in unit_ids):
         runtime.reducer.synchronise()

@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
-from weakref import ref
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..errors import HSDPError
-from ..sharding.param import ShardedParam, find_sharded
+from ..sharding.param import Link, ShardedParam, find_sharded
 from .join import meet
 from .runtime import Runtime
 from .scheduler import HSDPScheduler
@@ -17,18 +16,9 @@ from .scheduler import HSDPScheduler
 _SUCCESSOR = "_hsdp_successor"
 
 
-class _Successor:
-    """Left on a parameter that `hsdp()` replaced, for whoever still holds it."""
-
-    def __init__(self, sharded: ShardedParam) -> None:
-        self.name, self.sharded = sharded.name, ref(sharded)
-
-    def __reduce__(self) -> Any:
-        return type(None), ()
-
-
 def retire(original: torch.Tensor, sharded: ShardedParam) -> None:
-    setattr(original, _SUCCESSOR, _Successor(sharded))
+    """Mark a parameter that `hsdp()` replaced, for whoever still holds it."""
+    setattr(original, _SUCCESSOR, Link(sharded))
     if original.requires_grad and original.is_leaf:
         torch.utils.hooks.unserializable_hook(hook := partial(_refuse_gradient, sharded.name))
         original.register_hook(hook)
@@ -36,7 +26,7 @@ def retire(original: torch.Tensor, sharded: ShardedParam) -> None:
 
 def successor_of(original: torch.Tensor) -> ShardedParam | None:
     successor = getattr(original, _SUCCESSOR, None)
-    return successor and successor.sharded()
+    return successor and successor.follow()
 
 
 def _refuse_gradient(name: str, grad: torch.Tensor) -> None:

@@ -1,10 +1,16 @@
 """The autograd node between a unit's shards and its gathered weights."""
 
+from itertools import compress
 from typing import Any
 
 import torch
 
-from ..compat.autograd import backward_serves_all_leaves, will_accumulate
+from ..compat.autograd import (
+    backward_serves_all_leaves,
+    enclosing_saved_tensor_hooks,
+    is_recomputation,
+    will_accumulate,
+)
 from ..errors import HSDPError
 from ..sharding.hooks import shield_hooks
 from ..sharding.param import ShardedParam
@@ -22,11 +28,13 @@ class PostBackwardFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, state: tuple[Backward, Call, list[ShardedParam], list[torch.Tensor]], *shards: torch.Tensor
+        ctx: Any,
+        state: tuple[Backward, Call, list[ShardedParam], tuple[torch.Tensor, ...]],
+        *shards: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         ctx.progress, ctx.call, ctx.params, weights = state
         ctx.set_materialize_grads(False)
-        return tuple(weights)
+        return weights
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, ...]:
@@ -58,13 +66,17 @@ def _is_wanted(param: ShardedParam, node: torch.autograd.graph.Node) -> bool:
 
 def connect(progress: Backward, call: Call, weights: list[torch.Tensor]) -> list[torch.Tensor]:
     """Give the stand-ins of trainable parameters their history, even under `no_grad`, as parameters have."""
-    params = call.unit.params
-    trainable = [index for index, param in enumerate(params) if param.param.requires_grad]
-    with torch.enable_grad():
-        if trainable and not torch.is_inference_mode_enabled():
-            chosen = [params[index] for index in trainable]
-            state = (progress, call, chosen, [weights[index] for index in trainable])
-            connected = PostBackwardFunction.apply(state, *[param.param for param in chosen])
-            for index, weight in zip(trainable, connected, strict=True):
-                weights[index] = weight
-        return [param.present(weight) for param, weight in zip(params, weights, strict=True)]
+    if not torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        with torch.enable_grad():
+            return connect(progress, call, weights)
+    unit = call.unit
+    trainable = [shard.requires_grad for shard in unit.shards]
+    if call.is_replay and is_recomputation(enclosing_saved_tensor_hooks()):
+        for weight in compress(weights, trainable):
+            weight.requires_grad = True
+    elif any(trainable):
+        state = (progress, call, list(compress(unit.params, trainable)), tuple(compress(weights, trainable)))
+        PostBackwardFunction.apply(state, *compress(unit.shards, trainable))  # returns the same objects
+    if unit.is_parallel:
+        return [param.as_parallel(weight) for param, weight in zip(unit.params, weights, strict=True)]
+    return weights

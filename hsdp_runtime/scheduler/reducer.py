@@ -36,19 +36,23 @@ class Reducer:
         if not unit.gradients.plan():
             unit.gradients.arrived.clear()
         elif unit.options.level == ShardLevel.SHARD_OPT and not self.sync:
-            self.pack(unit)
+            self._pack(unit)
         else:
             self._turns.take(Need.REDUCE, unit)
-            self.pack_and_scatter(unit)
+            self._pack(unit)
+            self._scatter(unit)
 
-    def pack(self, unit: Unit) -> None:
+    def stand_by(self, unit: Unit, scatter: bool) -> None:
+        """Inside `join()`, contribute to a unit's gradients where only other ranks have some."""
+        unit.gradients.plan()
+        self._pack(unit)
+        if scatter:
+            self._scatter(unit)
+
+    def _pack(self, unit: Unit) -> None:
         self._land()  # first, so that its message can be used again
         self.units[unit] = None
         unit.gradients.pack(unit.pool)
-
-    def pack_and_scatter(self, unit: Unit) -> None:
-        self.pack(unit)
-        self._scatter(unit)
 
     def _scatter(self, unit: Unit) -> None:
         self._land()
@@ -68,7 +72,7 @@ class Reducer:
             self._finish_offload()
             self._offloading = unit
             unit.gradients.start_average()
-        elif self.sync and not self._turns.active:
+        elif unit.topology.replicate.size > 1 and self.sync and not self._turns.active:
             unit.gradients.start_average()
 
     def _finish_offload(self) -> None:

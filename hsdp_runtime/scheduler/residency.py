@@ -36,20 +36,27 @@ class Residency:
             if forward or not unit.buffers:
                 unit.use_pinned()
                 self._note(unit)
-        elif self._is_missing(unit, forward):
+        elif not (unit.incoming and self._gathered_in[unit] == self._epoch) and self._is_missing(
+            unit, forward
+        ):
             self._turns.take(Need.FORWARD if forward else Need.BACKWARD, unit)
-            unit.start_gather()
-            self._note(unit)
-        unit.finish_gather()
+            self._start(unit)
+        if unit.incoming:
+            unit.finish_gather()
 
     def prefetch(self, forward: bool) -> None:
         for unit in self.ahead:
             wanted = unit.params and unit.pinned is None and self._is_missing(unit, forward)
             if wanted and self._turns.take(Need.PREFETCH, unit):
-                unit.start_gather()
-                self._note(unit)
+                self._start(unit)
+
+    def _start(self, unit: Unit) -> None:
+        unit.start_gather()
+        self._note(unit)
 
     def _is_missing(self, unit: Unit, forward: bool) -> bool:
+        if forward:
+            unit.check()
         if unit.notice_edits() and unit in self._gathered_in:
             self._gathered_in[unit] = -1
         epoch = self._gathered_in.get(unit, -1)
@@ -81,7 +88,8 @@ class Residency:
         for unit in self.ahead:
             if unit.frees_early and unit not in self._holds:
                 self.release(unit)
-            unit.finish_gather()
+            elif unit.incoming:
+                unit.finish_gather()
         self.ahead = []
 
     def distrust(self) -> None:

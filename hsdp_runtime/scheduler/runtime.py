@@ -24,6 +24,7 @@ class Runtime:
         self.stack: list[list[Callable[[], None]]] = []
         self.forget_order()
         self._clock = count()
+        self._in_pass = False
         self._last_call: Call | None = None
         self._last_entered: Unit | None = None
 
@@ -64,46 +65,50 @@ class Runtime:
     def new_call(self, unit: Unit, borrowed: bool) -> Call:
         return Call(unit, next(self._clock), backward_id(), borrowed)
 
+    def begin_pass(self, entrance: object) -> None:
+        """A pass is an outermost forward. It trusts no earlier gather, and records its own order."""
+        if not self._in_pass:
+            self.catch_up()
+            if not self.is_accumulating:
+                self.residency.distrust()
+            self._orders[self.turns.active].restart(entrance)
+            self._in_pass, self._last_call, self._last_entered = True, None, None
+
     def begin_forward(self, unit: Unit, entrance: object) -> Call:
         """Gather `unit`. A replay leaves the recorded order and backward's predictions alone."""
         call, residency = self.new_call(unit, False), self.residency
         if call.is_replay:
             self.backward.enter()
-            residency.need(unit, False)
+            if not (unit.buffers and self.backward.is_open(unit)):
+                residency.need(unit, False)
             return call
-        order = self._orders[self.turns.active]
-        if not self.stack:
-            self.catch_up()
-            if not self.is_accumulating:
-                residency.distrust()
-            order.restart(entrance)
-            self._last_call = self._last_entered = None
+        self._in_pass &= bool(self.stack)  # if the last pass failed before it could start
+        self.begin_pass(entrance)
         if self.turns.active and self._last_entered is not None:
             self.turns.observe(self._last_entered, unit)
         self._last_entered = unit
-        residency.ahead = order.advance(unit, unit.options.prefetch)
+        residency.ahead = self._orders[self.turns.active].advance(unit, unit.options.prefetch)
         residency.need(unit, True)
         residency.prefetch(True)
         return call
 
-    def end_forward(self, call: Call, has_backward: bool, is_parent: bool) -> None:
+    def end_forward(self, call: Call, has_backward: bool) -> None:
         call.end = next(self._clock)
-        if call.is_replay:
-            return
-        if has_backward:
+        if has_backward and not call.is_replay:
             call.previous, self._last_call = self._last_call, call
-        if self.stack:
+
+    def end_pass(self, outermost: Unit, is_parent: bool) -> None:
+        if not self._in_pass:
             return
-        residency = self.residency
+        self._in_pass, residency, last = False, self.residency, self._last_call
         residency.finish_prefetches()
-        if self._last_call is not None:
-            self.backward.last_call = self._last_call
+        if last is not None:
+            self.backward.last_call = last
             # Backward starts with these two, so freeing them would only have them gathered again.
-            first = [call.unit, *call.next_in_backward(1)] if is_parent else []
-            residency.evict(*first)
+            residency.evict(*([last.unit, *last.next_in_backward(1)] if is_parent else []))
         elif self.is_accumulating:
             residency.evict()
         else:
             residency.release_idle()
-        if call.unit.options.cpu_offload:  # the host may write the shards next
-            call.unit.topology.accelerator.record().synchronize()
+        if outermost.options.cpu_offload:  # the host may write the shards next
+            outermost.topology.accelerator.record().synchronize()

@@ -1,50 +1,57 @@
 """Keeps a level-3 unit's weights out of the autograd graph, and gathers them when backward reads one."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from ..compat.autograd import enclosing_saved_tensor_hooks, in_backward
-from ..compat.dispatch import internal
+from ..compat.dispatch import count_modes, hidden_from_modes, internal
 from ..compat.tensors import Spec, local_of, make_dtensor, spec_of, storage_id, version_of
 from ..errors import HSDPError
 from .order import Call
 from .runtime import Runtime
 
 
-class _SavedWeight(NamedTuple):
-    bucket: int
-    geometry: tuple[torch.Size, tuple[int, ...], int]
-    spec: Spec | None
-    #: An empty tensor with the weight's version counter, and the version then.
-    witness: tuple[torch.Tensor, int] | None
+class _SavedWeight:
+    """Where a weight, or a view of one, lies in its unit's buffers."""
+
+    __slots__ = ("bucket", "geometry", "spec", "witness")
+
+    def __init__(self, bucket: int, view: torch.Tensor) -> None:
+        self.bucket, self.geometry = bucket, (view.shape, view.stride(), view.storage_offset())
+        self.spec: Spec | None = None
+        #: An empty tensor with the weight's version counter, and the version then.
+        self.witness: tuple[torch.Tensor, int] | None = None
 
 
 class SavedTensorHooks:
     """Other tensors go to the enclosing hooks. Hooks switch off autograd's in-place check, so it is here."""
 
-    __slots__ = ("_call", "_outer", "_runtime")
+    __slots__ = ("_call", "_outer", "_runtime", "_unit")
 
     def __init__(self, runtime: Runtime, call: Call) -> None:
-        self._runtime, self._call = runtime, call
+        self._runtime, self._call, self._unit = runtime, call, call.unit
         outer = enclosing_saved_tensor_hooks()
         parent = outer and getattr(outer[0], "__self__", None)
         self._outer: Any = parent._outer if isinstance(parent, SavedTensorHooks) else outer
 
     def pack(self, tensor: torch.Tensor) -> Any:
-        local = local_of(tensor) if type(tensor) is DTensor else tensor
-        unit = self._call.unit
+        unit = self._unit
+        local = local_of(tensor) if unit.is_parallel and type(tensor) is DTensor else tensor
         try:
             bucket = unit.bucket_by_storage.get(storage_id(local))
         except RuntimeError:
             bucket = None
-        if bucket is None or local.dtype != unit.buffers[bucket].dtype or local.is_conj() or local.is_neg():
+        if bucket is None or local.dtype is not unit.buckets[bucket].viewed_as:
             # Detached, since an output that is saved as it is would keep its own node alive.
             return self._outer[0](tensor) if self._outer else (tensor.detach(), version_of(tensor))
-        geometry = (local.shape, local.stride(), local.storage_offset())
-        spec = None if local is tensor else spec_of(tensor)
-        return _SavedWeight(bucket, geometry, spec, None if self._outer else self._witness(local))  # type: ignore[arg-type]
+        saved = _SavedWeight(bucket, local)
+        if local is not tensor:
+            saved.spec = spec_of(tensor)
+        if not self._outer:
+            saved.witness = self._witness(local)
+        return saved
 
     @internal()
     def _witness(self, weight: torch.Tensor) -> tuple[torch.Tensor, int]:
@@ -62,13 +69,15 @@ class SavedTensorHooks:
             raise self._modified(f"{tensor.dtype} tensor of shape {list(tensor.shape)}", tensor, version)
         return tensor
 
-    @internal()
     def _regather(self, saved: _SavedWeight) -> torch.Tensor:
         call = self._call
-        if in_backward():
-            self._runtime.backward.begin(call)
-        else:
+        if count_modes():
+            with hidden_from_modes():
+                return self._regather(saved)
+        if not in_backward():
             self._runtime.residency.need(call.unit, False)
+        else:
+            self._runtime.backward.begin(call)
         if saved.witness and version_of(saved.witness[0]) != saved.witness[1]:
             raise self._modified(f"weight of shape {list(saved.geometry[0])}", *saved.witness)
         weight = call.unit.buffers[saved.bucket].as_strided(*saved.geometry)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from .saved_tensors import SavedTensorHooks
 from .surface import Surface
 
 _OUTPUT_OF = "hsdp_runtime.output_of"
+_is_exposed = attrgetter("exposed")
 
 
 class Frame:
@@ -30,7 +32,7 @@ class Frame:
 
     __slots__ = ("args", "call", "cast", "kwargs")
 
-    def __init__(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, call: Call | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.call, self.args, self.kwargs = call, args, kwargs
         self.cast: InputCast | None = None
 
@@ -63,7 +65,7 @@ class HSDPScheduler:
     def pre_forward(
         self, entrance: object, whole: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Frame | None:
-        """Prepare for a call of the unit's module (`whole`), or of a submodule or method of it.
+        """Prepare for a call of the unit's module (`whole`), or of a submodule or its bare `forward`.
 
         Unless the result is None, `post_forward` must follow, even if the call fails.
         """
@@ -77,18 +79,19 @@ class HSDPScheduler:
             self._borrow()
             return None
         self._called_directly.add(entrance)
-        frame = Frame(runtime.begin_forward(unit, entrance), args, kwargs)
+        call = runtime.begin_forward(unit, entrance)
+        frame = Frame(call, args, kwargs)
         undo: list[Callable[[], None]] = []
         runtime.stack.append(undo)
         try:
             self.blank_buffers.check()
-            undo.append(self._show(frame.call))
+            undo.append(self._show(call))
             if unit.options.param_dtype and unit.options.cast_inputs:
                 frame.cast = InputCast(unit.options.param_dtype)
                 frame.args, frame.kwargs = frame.cast.apply((args, kwargs))
             # Not for submodules: their replay could not tell whether to keep weights from the checkpoint.
             if whole and unit.frees_early and unit.params and torch.is_grad_enabled():
-                hooks = SavedTensorHooks(runtime, frame.call)
+                hooks = SavedTensorHooks(runtime, call)
                 autograd.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
                 undo.append(autograd.pop_saved_tensor_hooks)
         except BaseException:
@@ -96,12 +99,20 @@ class HSDPScheduler:
             raise
         return frame
 
+    def pre_method(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
+        """Prepare for code that may not compute at all: nothing is gathered until it reads a weight."""
+        self.runtime.stack.append([])
+        return Frame(None, args, kwargs)
+
     def post_forward(self, frame: Frame, output: Any) -> None:
         runtime = self.runtime
         for undo in reversed(runtime.stack.pop()):
             undo()
-        has_backward = self._hook_outputs(frame.call, output) or autograd.in_custom_function()
-        runtime.end_forward(frame.call, has_backward, self.is_parent)
+        if frame.call is not None:
+            has_backward = self._hook_outputs(frame.call, output) or autograd.in_custom_function()
+            runtime.end_forward(frame.call, has_backward)
+        if not runtime.stack:
+            runtime.end_pass(self.unit, self.is_parent)
         if frame.cast:
             frame.cast.undo()
 
@@ -140,7 +151,10 @@ class HSDPScheduler:
         call = runtime.new_call(self.unit, True)
         if call.is_replay:
             runtime.backward.enter()
+        else:
+            runtime.begin_pass(self.unit)
         runtime.residency.need(self.unit, not call.is_replay)
+        self.blank_buffers.check()
         hide = self._show(call)
         if runtime.stack:
             runtime.stack[-1].append(hide)
@@ -152,24 +166,25 @@ class HSDPScheduler:
         """Put the gathered weights on the modules, and return what takes them off again."""
         unit, residency = self.unit, self.runtime.residency
         weights = connect(self.runtime.backward, call, unit.stand_ins(unit.buffers))
-        counters = [param.counter for param in unit.params]
-        versions = list(map(version_of, counters))
+        versions = list(map(version_of, unit.counters))
         residency.hold(unit)
         self.surface.show(weights, True)
 
         def hide() -> None:
             self.surface.hide(weights, True)
             residency.let_go(unit)
-            for param, weight, version in zip(unit.params, weights, versions, strict=True):
-                if version_of(param.counter) != version or "exposed" in weight.__dict__:
-                    self._keep_edit(param, weight)
+            if list(map(version_of, unit.counters)) != versions or any(map(_is_exposed, unit.params)):
+                self._keep_edits(weights, versions)
 
         return hide
 
     @internal()
-    def _keep_edit(self, param: Any, weight: torch.Tensor) -> None:
+    def _keep_edits(self, weights: list[torch.Tensor], versions: list[int]) -> None:
         """A module that edits its weights as it runs, say by clamping them, edits the shards too."""
-        param.write_back(own_part(weight))
+        for param, weight, version in zip(self.unit.params, weights, versions, strict=True):
+            if param.exposed or version_of(param.counter) != version:
+                param.exposed = False
+                param.write_back(own_part(weight))
 
 
 def _pre_backward(calls: list[tuple[Backward, Call]], grads: Any) -> None:

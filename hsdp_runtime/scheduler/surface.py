@@ -37,7 +37,7 @@ class Surface:
         self.recurrent: list[WeakModule] = []
         self._shown: list[list[torch.Tensor]] = []
         self._running = 0
-        self._lifted: list[tuple[WeakModule, str, Any]] = []
+        self._lifted: list[tuple[dict[str, Any], str, Any]] = []
 
     @property
     def weights(self) -> list[torch.Tensor] | None:
@@ -64,9 +64,8 @@ class Surface:
         if running:
             self._running -= 1
             if not self._running:
-                for weak, name, entrance in self._lifted:
-                    if (module := weak()) is not None:
-                        module.__dict__[name] = entrance
+                for attributes, name, entrance in self._lifted:
+                    attributes[name] = entrance
                 self._lifted = []
 
     def _write(self, weights: list[torch.Tensor] | None) -> None:
@@ -85,10 +84,10 @@ class Surface:
             if module is not None:
                 attributes = module.__dict__
                 if CALL in attributes:
-                    self._lifted.append((weak, CALL, attributes.pop(CALL)))
+                    self._lifted.append((attributes, CALL, attributes.pop(CALL)))
                 compiled = attributes.get(COMPILED_CALL)
                 if compiled is not None and hasattr(compiled, "intercepted"):
-                    self._lifted.append((weak, COMPILED_CALL, compiled))
+                    self._lifted.append((attributes, COMPILED_CALL, compiled))
                     attributes[COMPILED_CALL] = compiled.intercepted
 
 

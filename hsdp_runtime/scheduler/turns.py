@@ -89,7 +89,7 @@ class Turns:
                 "Shard, copy and delete models on all ranks alike."
             )
         if request & _REDUCES:
-            scheduler.runtime.reducer.pack_and_scatter(scheduler.unit)
+            scheduler.runtime.reducer.stand_by(scheduler.unit, scatter=True)
         else:
             scheduler.unit.serve_gather()
 

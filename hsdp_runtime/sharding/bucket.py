@@ -35,13 +35,9 @@ def split_into_buckets(originals: Sequence[Named], topology: Topology) -> list[l
     for name, original in originals:
         part = own_part(original)
         layout = Layout([part.shape], part.dtype, topology.shard.size)
-        alone = part.nbytes >= limit and _arrives_in_place(layout)
+        alone = part.nbytes >= limit and layout.arrives_unpacked
         buckets.setdefault(name if alone else (part.dtype, part.dim() == 0), []).append((name, original))
     return list(buckets.values())
-
-
-def _arrives_in_place(layout: Layout) -> bool:
-    return layout.chunks == [layout.width]
 
 
 class Bucket:
@@ -57,6 +53,8 @@ class Bucket:
         # Formats of one byte are quantised storage, which the module decodes itself.
         casts = self.dtype.is_floating_point and self.dtype.itemsize > 1
         self.compute_dtype = (casts and options.param_dtype) or self.dtype
+        #: Views of this dtype can be rebuilt from their geometry; a complex one may be lazily conjugated.
+        self.viewed_as = None if self.dtype.is_complex else self.compute_dtype
         shapes = tuple(own_part(original).shape for _, original in originals)
         self._formats = {
             dtype: message_format(shapes, dtype, self.group.size, False, topology.accelerator)
@@ -66,6 +64,7 @@ class Bucket:
         self.starts, self.gathered_numel = layout.starts, layout.unpacked_numel
         allocate = topology.accelerator.host_empty if options.cpu_offload else topology.accelerator.empty
         self.shard = allocate(max(layout.width for layout, _ in self._formats.values()), self.dtype).zero_()
+        self._is_on_device = not (options.cpu_offload and topology.accelerator.asynchronous)
         self._rows = {dtype: self.shard[: layout.width] for dtype, (layout, _) in self._formats.items()}
         self.params = [
             ShardedParam(name, original, topology, self.shard[offset:])
@@ -83,10 +82,11 @@ class Bucket:
     def start_gather(self, dtype: torch.dtype, pool: BufferPool) -> "Gather":
         layout, copies = self._formats[dtype]
         message = pool.take(layout.rows * layout.width, dtype)
-        start = self.group.rank * layout.width
-        mine = message[start : start + layout.width]
-        mine.copy_(self._rows[dtype], non_blocking=True)
+        mine = self._rows[dtype]
         travels = layout.rows > 1 and layout.width > 0
+        if not (travels and dtype is self.dtype and self._is_on_device):
+            start = self.group.rank * layout.width
+            mine = message[start : start + layout.width].copy_(mine, non_blocking=True)
         transfer = self.group.all_gather(message, mine) if travels else Transfer()
         return Gather(layout, copies, message, transfer, pool)
 
@@ -99,13 +99,14 @@ class Gather:
     ) -> None:
         self.layout, self.transfer = layout, transfer
         self._copies, self._message, self._pool = copies, message, pool
+        self.traffic = message.nbytes if layout.rows > 1 else 0
 
     def unpack(
         self, into: torch.Tensor | None, allocate: Callable[[int, torch.dtype], torch.Tensor]
     ) -> torch.Tensor:
         """The gathered buffer, once `transfer` has been waited for."""
         if into is None:
-            if _arrives_in_place(self.layout) and self._message.numel() == self.layout.unpacked_numel:
+            if self.layout.arrives_unpacked:
                 return self._message
             into = allocate(self.layout.unpacked_numel, self.layout.dtype)
         self._copies.unpack(self._message, into)

@@ -49,7 +49,7 @@ class Gradients:
 
     def plan(self) -> list[Reduction]:
         """One reduction for each kind of trainable parameter."""
-        trainable = [param.param.requires_grad and param.holder.dtype for param in self._params]
+        trainable = [param.param.requires_grad and param.grad_dtype for param in self._params]
         if trainable != self._planned_for:
             kinds: dict[object, list[ShardedParam]] = {}
             for param, dtype in zip(self._params, trainable, strict=True):
@@ -71,9 +71,10 @@ class Gradients:
 
     @internal("pack")
     def pack(self, pool: BufferPool) -> None:
+        """Add what has arrived to the whole gradients of the latest `plan`."""
         arrived, self.arrived = self.arrived, {}
         scale = self._options.grad_scale / self._topology.size
-        for reduction in self.plan():
+        for reduction in self._current:
             reduction.pack([arrived.get(param) for param in reduction.params], scale, pool)
 
     @property
@@ -117,10 +118,10 @@ def publish(reductions: Sequence[Reduction]) -> list[ShardedParam]:
     """Move finished gradients into `.grad`, and return the parameters that got one."""
     updated = []
     for reduction, used in zip(reductions, _read_flags(reductions), strict=True):
-        total = reduction.total().to(reduction.grad_dtype)
+        total = reduction.total().to(reduction.params[0].grad_dtype)
         for param, offset, is_used in zip(reduction.params, reduction.layout.offsets, used, strict=True):
             if is_used:
-                _accumulate(param, total.as_strided(param.local.shape, param.stride, offset))
+                _accumulate(param, total.as_strided(param.local_shape, param.stride, offset))
                 updated.append(param)
         reduction.reset()
     return updated
@@ -129,7 +130,7 @@ def publish(reductions: Sequence[Reduction]) -> list[ShardedParam]:
 def _accumulate(param: ShardedParam, local: torch.Tensor) -> None:
     grad, spec = param.holder.grad, param.grad_spec
     if grad is None:
-        grad = make_dtensor(local.to(param.holder.dtype), spec)
+        grad = make_dtensor(local, spec)
     else:
         if grad.placements != spec.placements:  # from a loss term computed on the DTensor itself
             grad = grad.redistribute(placements=spec.placements)

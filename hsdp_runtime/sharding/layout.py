@@ -45,3 +45,5 @@ class Layout:
         self.width = round_up(self.flags_offset + (len(shapes) if flags else 0), alignment)
         spans = (round_up(rows * chunk, WEIGHT_ALIGNMENT) for chunk in self.chunks)
         *self.starts, self.unpacked_numel = accumulate(spans, initial=0)
+        #: One tensor that fills its rows: the message is the unpacked buffer.
+        self.arrives_unpacked = self.chunks == [self.width] and self.unpacked_numel == rows * self.width

@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from ..comm.mesh import Topology
 from ..compat import tensors
 from ..compat.autograd import accumulation_hooks, gradient_hooks
-from ..compat.modules import PARAMETER_MARK
 from ..errors import HSDPError
 from .layout import shard_range
 from .poison import lacks_values, poison
@@ -22,6 +21,19 @@ if TYPE_CHECKING:
 
 # An index only. An attribute would not do: `Module.to` replaces a DTensor's, and `torch.save` pickles them.
 _by_id: "WeakValueDictionary[int, ShardedParam]" = WeakValueDictionary()
+
+
+LINK = "_hsdp_link"
+
+
+class Link:
+    """A weak way from a tensor's attributes to a record. Copied or pickled, it becomes None."""
+
+    def __init__(self, sharded: "ShardedParam") -> None:
+        self.name, self.follow = sharded.name, ref(sharded)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
 
 
 def find_sharded(tensor: torch.Tensor) -> "ShardedParam | None":
@@ -62,7 +74,7 @@ class ShardedParam:
         group = topology.shard
         self.rows = slice(*shard_range(self.shape[0], group.size, group.rank)) if self.shape else ...
         shape = torch.empty(self.shape, device="meta")[self.rows].shape
-        self.local = chunk[: shape.numel()].view(shape)
+        self.local, self.local_shape = chunk[: shape.numel()].view(shape), shape
         self.spec = sharded_spec(original, topology)
         self.parallel_spec = tensors.spec_of(original) if isinstance(original, DTensor) else None
         self.param: Any = nn.Parameter(tensors.make_dtensor(self.local, self.spec), original.requires_grad)
@@ -73,9 +85,11 @@ class ShardedParam:
             self.param.register_post_accumulate_grad_hook(hook)
         #: The tensor whose `.grad` receives the gradient: the parameter, or its fp32 main copy.
         self.holder: Any = self.param
-        self.grad_spec = self.spec
+        self.grad_spec, self.grad_dtype = self.spec, original.dtype
         self._blank = self._poisoned = False
         self.grad_had_history = False
+        #: A stand-in's `.data` was taken, through which a write does not move the version counter.
+        self.exposed = False
         #: Every gathered stand-in shares this tensor's version counter, as if all were one parameter.
         self.counter = torch.empty(0, device=topology.device)
         self.adopt()
@@ -86,20 +100,22 @@ class ShardedParam:
         twin.local, twin.counter = copy.deepcopy(self.local, memo), self.counter.clone()
         fresh = nn.Parameter(tensors.make_dtensor(twin.local, self.spec), self.param.requires_grad)
         twin.param = twin.holder = memo.setdefault(id(self.param), fresh)
-        twin.grad_spec = self.spec
+        twin.grad_spec, twin.grad_dtype = self.spec, self.local.dtype
         twin.adopt()
         return twin
 
     def adopt(self) -> None:
         """Make `param` wrap `local`, which making, copying or moving a DTensor replaces with an alias."""
         tensors.set_local(self.param, self.local, self.spec)
-        self._wrapper_storage = tensors.storage_id(self.param)
+        self.wrapper_storage = tensors.storage_id(self.param)
+        self.attributes = self.param.__dict__
+        self.attributes[LINK] = Link(self)
         _by_id[id(self.param)] = self
 
     def check(self) -> None:
         """Raise if the parameter no longer shows the shard that gets gathered."""
         param = self.param
-        if tensors.local_of(param) is self.local and tensors.storage_id(param) == self._wrapper_storage:
+        if tensors.local_of(param) is self.local and tensors.storage_id(param) == self.wrapper_storage:
             return
         local = tensors.local_of(param)
         if local is self.local:
@@ -137,7 +153,7 @@ class ShardedParam:
     def send_gradients_to(self, holder: DTensor) -> None:
         """From now on reduce and accumulate in `holder`'s dtype, into its `.grad` and `param.main_grad`."""
         _by_id.pop(id(self.holder), None)
-        self.holder, self.grad_spec = holder, tensors.spec_of(holder)
+        self.holder, self.grad_spec, self.grad_dtype = holder, tensors.spec_of(holder), holder.dtype
         _by_id[id(holder)] = _by_id[id(self.param)] = self
 
     def set_grad(self, grad: torch.Tensor | None) -> None:
@@ -145,22 +161,13 @@ class ShardedParam:
         if self.holder is not self.param:
             self.param.main_grad = grad
 
-    def stand_in(self, buffer: torch.Tensor, start: int) -> torch.Tensor:
-        """The gathered value at `start` of `buffer`, with no autograd history yet."""
-        weight = self.counter.detach()
-        weight.data = buffer.as_strided(self.shape, self.stride, start)
-        return weight
-
-    def present(self, weight: torch.Tensor) -> torch.Tensor:
-        """A stand-in as the module's code should see it."""
+    def as_parallel(self, weight: torch.Tensor) -> torch.Tensor:
+        """A stand-in laid out as it was before `hsdp()`: a DTensor under tensor parallelism."""
         spec = self.parallel_spec
-        if spec is not None:
-            return DTensor.from_local(
-                weight, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride
-            )
-        weight.__class__ = GatheredWeight
-        weight.sharded = self  # type: ignore[attr-defined]
-        return weight
+        if spec is None:
+            return weight
+        local = weight.view_as(weight)  # a plain tensor
+        return DTensor.from_local(local, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
 
     def shard_of(self, whole: torch.Tensor) -> DTensor:
         """A full-size tensor laid out like the parameter, with no communication."""
@@ -175,34 +182,3 @@ class ShardedParam:
         """Take this rank's rows of an edited stand-in, keeping full precision where nothing changed."""
         rows = weight.detach()[self.rows].to(self.local.device)
         self.local.copy_(torch.where(rows == self.local.to(rows.dtype), self.local, rows))
-
-
-class GatheredWeight(torch.Tensor):
-    """A gathered parameter. It computes as a plain tensor, and notes uses that leave no other trace."""
-
-    __torch_function__ = nn.Parameter.__torch_function__  # the one that does nothing
-    sharded: ShardedParam
-    #: A write through `.data` does not move the version counter.
-    exposed = False
-
-    @property
-    def data(self) -> torch.Tensor:
-        self.exposed = True
-        return super().data
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        if value.shape != self.shape:
-            raise HSDPError(f"'{self.sharded.name}' cannot change its shape after hsdp().")
-        self.data.copy_(value.detach())
-
-    @property
-    def grad(self) -> torch.Tensor | None:
-        return None if torch.compiler.is_compiling() else self.sharded.param.grad
-
-    @grad.setter
-    def grad(self, value: torch.Tensor | None) -> None:
-        self.sharded.param.grad = value
-
-
-setattr(GatheredWeight, PARAMETER_MARK, True)

@@ -16,6 +16,7 @@ from ..options import Options, ShardLevel
 from .bucket import Bucket, Gather, Named, split_into_buckets
 from .gradients import Gradients
 from .pool import BufferPool
+from .stand_in import make_stand_ins
 from .traffic import GATHER, Traffic
 
 UNIT_ID_BITS = 38
@@ -41,7 +42,7 @@ class Unit:
             Bucket(part, blank, topology, options) for part in split_into_buckets(originals, topology)
         ]
         self.params = [param for bucket in self.buckets for param in bucket.params]
-        self._tensors = [param.param for param in self.params]
+        self.shards = [param.param for param in self.params]
         self.frees_early = options.level == ShardLevel.SHARD_OPT_GRAD_PARAM
         self._copies_made = 0
         topology.channel.units_made += 1
@@ -57,16 +58,19 @@ class Unit:
         self.pinned: list[torch.Tensor] | None = None
         # A device's allocator caches by itself, and pooling every unit's weights would never free them.
         self._pools_weights = self.frees_early and not self.topology.accelerator.asynchronous
-        self._incoming: list[Gather] = []
+        self.incoming: list[Gather] = []
         self._lent: dict[int, ref[torch.UntypedStorage]] = {}
-        self._versions = list(map(version_of, self._tensors))
+        self.counters = [param.counter for param in self.params]
+        self.is_parallel = any(param.parallel_spec for param in self.params)
+        self._has_weights = False
+        self._versions = list(map(version_of, self.shards))
         for param in self.params:
             param.unit = ref(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
         self.check()
         twin = memo[id(self)] = object.__new__(Unit)
-        for name in ("topology", "options", "pool", "buckets", "params", "_tensors", "frees_early"):
+        for name in ("topology", "options", "pool", "buckets", "params", "shards", "frees_early"):
             setattr(twin, name, copy.deepcopy(getattr(self, name), memo))
         twin._copies_made = 0
         self._copies_made += 1
@@ -89,7 +93,7 @@ class Unit:
 
     def notice_edits(self) -> bool:
         """Whether a shard was written in place since the last call. Graphs that saved it will then raise."""
-        versions = list(map(version_of, self._tensors))
+        versions = list(map(version_of, self.shards))
         if versions == self._versions:
             return False
         edited = [
@@ -101,20 +105,25 @@ class Unit:
         self._versions = versions
         return True
 
-    def _start(self, full_precision: bool) -> list[Gather]:
+    def _check_has_weights(self) -> None:
         for param in self.params:
-            param.check()
-            if param.blank and not full_precision:
+            if param.blank:
                 raise HSDPError(
                     f"'{param.name}' was built on the meta device and has no weights yet. "
                     "Call load_pretrained(), load() or init_weights() first."
                 )
-        gathers = [
-            bucket.start_gather(bucket.dtype if full_precision else bucket.compute_dtype, self.pool)
-            for bucket in self.buckets
-        ]
-        layouts = [gather.layout for gather in gathers if gather.layout.rows > 1]
-        self.traffic.issued(GATHER, sum(each.rows * each.width * each.dtype.itemsize for each in layouts))
+        self._has_weights = True
+
+    def _start(self, full_precision: bool) -> list[Gather]:
+        if not (self._has_weights or full_precision):
+            self._check_has_weights()
+        gathers, size = [], 0
+        for bucket in self.buckets:
+            gathers.append(
+                bucket.start_gather(bucket.dtype if full_precision else bucket.compute_dtype, self.pool)
+            )
+            size += gathers[-1].traffic
+        self.traffic.issued(GATHER, size)
         return gathers
 
     def _arrived(self, gathers: list[Gather]) -> list[Gather]:
@@ -124,12 +133,13 @@ class Unit:
 
     @internal("gather")
     def start_gather(self) -> None:
-        self._drop_incoming()
-        self._incoming = self._start(False)
+        if self.incoming:
+            self._drop_incoming()
+        self.incoming = self._start(False)
 
     @internal("unpack")
-    def _unpack(self) -> None:
-        gathers, self._incoming = self._incoming, []
+    def finish_gather(self) -> None:
+        gathers, self.incoming = self.incoming, []
         allocate = self.pool.take if self._pools_weights else self.topology.accelerator.empty
         targets = self.buffers or self._reclaim()
         self._set_buffers(
@@ -138,10 +148,6 @@ class Unit:
                 for gather, into in zip(self._arrived(gathers), targets, strict=True)
             ]
         )
-
-    def finish_gather(self) -> None:
-        if self._incoming:
-            self._unpack()
 
     def _reclaim(self) -> list[Any]:
         """Buffers that someone kept a view of. Gathering into them keeps those views up to date."""
@@ -157,8 +163,8 @@ class Unit:
     def _set_buffers(self, buffers: list[torch.Tensor]) -> None:
         self.buffers = buffers
         self.bucket_by_storage = {storage_id(buffer): index for index, buffer in enumerate(buffers)}
-        resident = sum(buffer.nbytes for buffer in buffers)
-        self.traffic.peak_resident_bytes = max(self.traffic.peak_resident_bytes, resident)
+        if not self.traffic.peak_resident_bytes:
+            self.traffic.peak_resident_bytes = sum(buffer.nbytes for buffer in buffers)
 
     @internal()
     def use_pinned(self) -> None:
@@ -170,6 +176,7 @@ class Unit:
     @internal("gather")
     def gather_full_precision(self, into: Sequence[torch.Tensor] | None = None) -> list[torch.Tensor]:
         """Buffers of the caller's own, in the shards' dtypes. A collective."""
+        self.check()
         targets: Sequence[torch.Tensor | None] = into or [None] * len(self.buckets)
         gathers = self._arrived(self._start(True))
         return [
@@ -183,14 +190,15 @@ class Unit:
         for gather in self._arrived(self._start(False)):
             gather.discard()
 
+    @internal()
     def _drop_incoming(self) -> None:
-        gathers, self._incoming = self._incoming, []
+        gathers, self.incoming = self.incoming, []
         for gather in self._arrived(gathers):
             gather.discard()
 
-    @internal()
     def release(self) -> None:
-        self._drop_incoming()
+        if self.incoming:
+            self._drop_incoming()
         buffers, self.buffers, self.bucket_by_storage = self.buffers, [], {}
         if self.pinned is None:
             for index, buffer in enumerate(buffers):
@@ -199,8 +207,7 @@ class Unit:
 
     def stand_ins(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The gathered value of each of `params`."""
-        return [
-            param.stand_in(buffer, start)
-            for bucket, buffer in zip(self.buckets, buffers, strict=True)
-            for param, start in zip(bucket.params, bucket.starts, strict=True)
-        ]
+        weights: list[torch.Tensor] = []
+        for bucket, buffer in zip(self.buckets, buffers, strict=True):
+            weights += make_stand_ins(bucket.params, bucket.starts, buffer)
+        return weights

@@ -1,6 +1,6 @@
 import gc
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import torch
@@ -34,7 +34,7 @@ def test_memory_and_objects_stay_flat_over_500_steps():
             with suppress(MemoryError):
                 loss_of(model(data(step))).backward()
             handle.remove()
-        with model.join() if step % 10 == 2 else suppress():
+        with model.join() if step % 10 == 2 else nullcontext():
             loss_of(model(data(step))).backward()
         optimizer.step()
         optimizer.zero_grad()

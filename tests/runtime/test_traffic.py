@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from training import Layer, Net, ShardedTrainer, compare, data, each, gradients, loss_of, make_mesh, sgd
 
@@ -40,12 +41,8 @@ def measured_step(model):
     def look(*_):
         nonlocal peak
         for unit in units:
-            storages.update(
-                {
-                    unit: torch.multiprocessing.reductions.StorageWeakRef(b.untyped_storage())
-                    for b in unit.buffers
-                }
-            )
+            if unit.buffers:
+                storages[unit] = StorageWeakRef(unit.buffers[0].untyped_storage())
         pooled = {buffer.untyped_storage()._cdata for _, buffer in units[0].pool._idle}
         alive = {ref.cdata for ref in storages.values() if not ref.expired()}
         peak = max(peak, len(alive - pooled))

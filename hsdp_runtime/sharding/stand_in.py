@@ -1,0 +1,52 @@
+"""What a module sees in a parameter's place while its unit is gathered."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from ..compat.tensors import alias_as, set_data
+from ..errors import HSDPError
+from .param import LINK, ShardedParam
+
+
+class GatheredWeight(torch.Tensor):
+    """It computes as a plain tensor, and shares the parameter's attributes and `.grad`."""
+
+    __torch_function__ = nn.Parameter.__torch_function__  # the one that does nothing
+
+    @property
+    def sharded(self) -> ShardedParam:
+        return self.__dict__[LINK].follow()
+
+    @property
+    def data(self) -> torch.Tensor:
+        self.sharded.exposed = True
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value.shape != self.shape:
+            raise HSDPError(f"'{self.sharded.name}' cannot change its shape after hsdp().")
+        self.data.copy_(value.detach())
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return None if torch.compiler.is_compiling() else self.sharded.param.grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        self.sharded.param.grad = value
+
+
+def make_stand_ins(
+    params: Sequence[ShardedParam], starts: Sequence[int], buffer: torch.Tensor
+) -> list[torch.Tensor]:
+    """The gathered values in `buffer`, with no autograd history yet."""
+    weights = []
+    for param, start in zip(params, starts, strict=True):
+        weight = alias_as(GatheredWeight, param.counter)
+        set_data(weight, buffer.as_strided(param.shape, param.stride, start))
+        weight.__dict__ = param.attributes
+        weights.append(weight)
+    return weights
