@@ -12,6 +12,7 @@ from .agreement import agree, report_failure
 from .assembly import broadcast_buffers, shard_parameters
 from .comm.mesh import Topology, default_mesh
 from .module import HSDPModule, check_names_are_free, sharded_class
+from .optim.overflow import share_overflows
 from .options import Options, ShardLevel, parse_shard_level
 from .planning import Plan
 from .recompute import ActivationCheckpointConfig, plan_checkpointing
@@ -64,6 +65,7 @@ def hsdp(
     broadcast_buffers(plan, on_meta, topology)
     module.__class__ = sharded_class(cast(type, type(module)))
     guard_optimizers()
+    share_overflows()
     return cast(HSDPModule, module)
 
 

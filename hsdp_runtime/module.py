@@ -70,8 +70,7 @@ class HSDPModule(nn.Module):
         super().zero_grad(set_to_none)
         for scheduler in schedulers_in(self):
             for param in scheduler.unit.params:
-                if param.holder is not param.param:  # `main_grad` mirrors the `.grad` that was just cleared
-                    param.set_grad(param.param.grad)
+                param.set_grad(param.param.grad)  # `main_grad` mirrors the `.grad` that was just cleared
         for runtime in _runtimes(self):
             runtime.catch_up()
 

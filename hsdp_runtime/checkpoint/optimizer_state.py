@@ -53,7 +53,7 @@ def _positions(optimizer: Optimizer, packed: dict[str, Any], params: Params) -> 
 def _algorithm(optimizer: Optimizer) -> str:
     """The name of the class that does the arithmetic, whatever wraps or extends it."""
     if isinstance(optimizer, ShardedOptimizer):
-        kind = optimizer._recipe.optimizer_class
+        kind = optimizer.optimizer_class
     elif isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         return _algorithm(inner)
     else:

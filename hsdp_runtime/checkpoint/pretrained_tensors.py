@@ -66,7 +66,7 @@ class Slot:
 def gathered(unit: Unit) -> Iterator[tuple[ShardedParam, torch.Tensor]]:
     """Each parameter of a unit, whole. They share their memory. A collective."""
     for param, weight in zip(unit.params, unit.stand_ins(unit.gather_full_precision()), strict=True):
-        yield param, _whole(param.present(weight)) if param.parallel_spec else weight
+        yield param, _whole(param.as_parallel(weight)) if param.parallel_spec else weight
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,10 +16,6 @@ HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 _UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
-# Pickling and deepcopy know a wrapper by its null pointer, to which torch adds the local tensor's storage
-# offset. They would fail on every view into a flat buffer: swapped state, shards and gradients.
-DTensor.data_ptr = lambda self: 0  # type: ignore[method-assign]
-
 
 def step_without_hooks(optimizer: Optimizer) -> Callable[..., Any]:
     """`optimizer.step`, less the wrapper that runs everyone's step hooks."""

@@ -23,6 +23,10 @@ alias_as: Callable[[type[Any], torch.Tensor], Any] = torch.Tensor._make_subclass
 #: Points a tensor at another's memory, keeping its version counter.
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
+# Pickling and deepcopy know a wrapper by its null pointer, to which torch adds the local tensor's storage
+# offset. They would fail on every view into a flat buffer: swapped state, shards and gradients.
+DTensor.data_ptr = lambda self: 0  # type: ignore[method-assign]
+
 
 def shares_storage(tensor: torch.Tensor) -> bool:
     """Whether any other tensor refers to `tensor`'s memory."""

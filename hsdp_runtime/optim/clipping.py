@@ -9,10 +9,11 @@ from torch.distributed.tensor import DTensor
 
 from ..comm.collectives import Group
 from ..comm.mesh import current_device
+from ..compat.optimizers import assign_grad
 from ..compat.tensors import local_of, norms_of, scale_all
 from ..errors import HSDPError
 from ..scheduler.optimizer_guard import require_final_gradients
-from ..sharding.param import find_sharded
+from ..sharding.stand_in import GatheredWeight
 
 
 @torch.no_grad()
@@ -28,10 +29,10 @@ def clip_grad_norm_(
         raise HSDPError(
             f"clip_grad_norm_ needs norm_type > 0 and max_norm >= 0, not {norm_type} and {max_norm}."
         )
-    params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    given = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+    params = {id(param): param for param in map(_shard, given)}.values()
     require_final_gradients(params, "clip_grad_norm_()")
-    holders = {id(holder): holder for holder in map(_gradient_holder, params)}
-    by_split = _group_by_split(holder for holder in holders.values() if holder.grad is not None)
+    by_split = _group_by_split(param for param in params if param.grad is not None)
     if not by_split:
         return torch.tensor(0.0)
 
@@ -44,26 +45,26 @@ def clip_grad_norm_(
     return total
 
 
-def _gradient_holder(param: torch.Tensor) -> torch.Tensor:
-    sharded = getattr(param, "sharded", None) or find_sharded(param)  # gathered, or a shard
-    return sharded.holder if sharded else param
+def _shard(param: torch.Tensor) -> torch.Tensor:
+    return param.sharded.param if isinstance(param, GatheredWeight) else param
 
 
 Split = tuple[tuple[dist.ProcessGroup, ...], torch.device]
 
 
-def _group_by_split(holders: Iterable[torch.Tensor]) -> dict[Split, list[torch.Tensor]]:
+def _group_by_split(params: Iterable[torch.Tensor]) -> dict[Split, list[torch.Tensor]]:
     """Local gradients, by the groups that they are split over and the device that those groups serve."""
     by_split: dict[Split, list[torch.Tensor]] = {}
     splits: dict[object, Split] = {}
-    for holder in holders:
-        grad = holder.grad
+    for param in params:
+        grad = param.grad
         assert grad is not None
         if not isinstance(grad, DTensor):
             by_split.setdefault(((), grad.device), []).append(grad)
             continue
-        if isinstance(holder, DTensor) and grad.placements != holder.placements:
-            grad = holder.grad = grad.redistribute(placements=holder.placements)
+        if isinstance(param, DTensor) and grad.placements != param.placements:
+            grad = grad.redistribute(placements=param.placements)
+            assign_grad(param, grad)
         mesh, key = grad.device_mesh, (id(grad.device_mesh), grad.placements)
         if key not in splits:
             groups = (

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from ..compat.autograd import accumulation_hooks
 from ..compat.optimizers import allow_wide_grad, assign_grad
-from ..compat.tensors import local_of, make_dtensor, make_spec, spec_of
+from ..compat.tensors import make_dtensor, make_spec, spec_of
 from ..sharding.param import find_sharded, own_part
 
 HALF = (torch.bfloat16, torch.float16)
@@ -49,9 +49,7 @@ def attach(param: Any, main: torch.Tensor) -> None:
     allow_wide_grad(param)
     sharded = find_sharded(param)
     if sharded:
-        holder: Any = make_dtensor(local_of(main), spec_of(main))
-        holder.__class__, holder.owner = _WideGradient, param
-        sharded.send_gradients_to(holder)
+        sharded.keep_gradients_in(main.dtype)
         sharded.set_grad(param.grad)
     if _widen not in (accumulation_hooks(param) or {}).values():
         trainable = param.requires_grad  # a frozen parameter refuses hooks, but may thaw
@@ -65,27 +63,13 @@ def detach(param: Any) -> None:
     if vars(param).pop("main_param", None) is not None:
         vars(param).pop("main_grad", None)
         if sharded := find_sharded(param):
-            sharded.send_gradients_to(param)
+            sharded.keep_gradients_in(param.dtype)
 
 
 def clear_mirror(param: Any) -> None:
     """After `.grad` was dropped, drop `main_grad` too."""
     if "main_grad" in vars(param):
         param.main_grad = param.grad
-
-
-class _WideGradient(DTensor):
-    """Tells the runtime to work in fp32, and passes the gradient that it gets on to the parameter."""
-
-    owner: torch.Tensor
-
-    @property
-    def grad(self) -> torch.Tensor | None:
-        return self.owner.grad
-
-    @grad.setter
-    def grad(self, value: torch.Tensor | None) -> None:
-        assign_grad(self.owner, value)
 
 
 def _widen(param: Any) -> None:

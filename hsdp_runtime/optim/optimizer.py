@@ -40,6 +40,10 @@ class ShardedOptimizer(Optimizer):
         self.register_state_dict_post_hook(_add_main_params)
         self._adopt_groups()
 
+    @property
+    def optimizer_class(self) -> type[Optimizer]:
+        return self._recipe.optimizer_class
+
     def add_param_group(self, param_group: Group) -> None:
         self._lend_groups(self._all_slots())
         self._slots |= self._recipe.extend(self._stock, param_group, self._slots)

@@ -12,7 +12,8 @@ from weakref import ref
 import torch
 from torch import nn
 
-from ..compat.modules import CALL, COMPILED_CALL, drop_cached_weights
+from ..compat.modules import CALL, COMPILED_CALL, drop_cached_weights, parameter_table
+from ..sharding.stand_in import GatheredWeight
 
 if TYPE_CHECKING:
     from .scheduler import HSDPScheduler
@@ -113,6 +114,17 @@ class ParameterTable(dict[str, Any]):
             return value
         scheduler, index = self.owners[name]
         return scheduler.current_value(index, value)
+
+    # A module may take a weight out while it runs and put it back, as a temporary parametrisation does.
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        if name in self.owners:
+            for weak, slot, _ in self.owners[name][0].surface.slots:
+                if slot == name and (module := weak()) is not None and parameter_table(module) is self:
+                    module.__dict__.pop(name, None)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value.sharded.param if isinstance(value, GatheredWeight) else value)
 
     def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
         return ((name, self[name]) for name in self)

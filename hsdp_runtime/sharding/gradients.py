@@ -44,7 +44,7 @@ class Gradients:
         self.arrived[param] = grad if earlier is None else earlier.to(self._reduce_dtype(param)) + grad
 
     def _reduce_dtype(self, param: ShardedParam) -> torch.dtype:
-        dtype = param.holder.dtype
+        dtype = param.grad_dtype
         return dtype if dtype.is_complex else self._options.reduce_dtype or dtype
 
     def plan(self) -> list[Reduction]:
@@ -118,7 +118,7 @@ def publish(reductions: Sequence[Reduction]) -> list[ShardedParam]:
     """Move finished gradients into `.grad`, and return the parameters that got one."""
     updated = []
     for reduction, used in zip(reductions, _read_flags(reductions), strict=True):
-        total = reduction.total().to(reduction.params[0].grad_dtype)
+        total = reduction.total().to(reduction.grad_dtype)
         for param, offset, is_used in zip(reduction.params, reduction.layout.offsets, used, strict=True):
             if is_used:
                 _accumulate(param, total.as_strided(param.local_shape, param.stride, offset))
@@ -128,7 +128,7 @@ def publish(reductions: Sequence[Reduction]) -> list[ShardedParam]:
 
 
 def _accumulate(param: ShardedParam, local: torch.Tensor) -> None:
-    grad, spec = param.holder.grad, param.grad_spec
+    grad, spec = param.param.grad, param.grad_spec
     if grad is None:
         grad = make_dtensor(local, spec)
     else:

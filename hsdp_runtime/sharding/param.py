@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from ..comm.mesh import Topology
 from ..compat import tensors
 from ..compat.autograd import accumulation_hooks, gradient_hooks
+from ..compat.optimizers import assign_grad
 from ..errors import HSDPError
 from .layout import shard_range
 from .poison import lacks_values, poison
@@ -37,7 +38,7 @@ class Link:
 
 
 def find_sharded(tensor: torch.Tensor) -> "ShardedParam | None":
-    """The record of a sharded parameter, or of the parameter whose gradient `tensor` holds."""
+    """The record of a sharded parameter."""
     return _by_id.get(id(tensor))
 
 
@@ -83,8 +84,7 @@ class ShardedParam:
             self.param.register_hook(hook)
         for hook in (accumulation_hooks(original) or {}).values():
             self.param.register_post_accumulate_grad_hook(hook)
-        #: The tensor whose `.grad` receives the gradient: the parameter, or its fp32 main copy.
-        self.holder: Any = self.param
+        #: The dtype in which gradients are kept: fp32 for a half-precision parameter with a main copy.
         self.grad_spec, self.grad_dtype = self.spec, original.dtype
         self._blank = self._poisoned = False
         self.grad_had_history = False
@@ -99,7 +99,7 @@ class ShardedParam:
         twin = copy.copy(self)
         twin.local, twin.counter = copy.deepcopy(self.local, memo), self.counter.clone()
         fresh = nn.Parameter(tensors.make_dtensor(twin.local, self.spec), self.param.requires_grad)
-        twin.param = twin.holder = memo.setdefault(id(self.param), fresh)
+        twin.param = memo.setdefault(id(self.param), fresh)
         twin.grad_spec, twin.grad_dtype = self.spec, self.local.dtype
         twin.adopt()
         return twin
@@ -150,15 +150,18 @@ class ShardedParam:
             self._poisoned = True
             poison(self.local)
 
-    def send_gradients_to(self, holder: DTensor) -> None:
-        """From now on reduce and accumulate in `holder`'s dtype, into its `.grad` and `param.main_grad`."""
-        _by_id.pop(id(self.holder), None)
-        self.holder, self.grad_spec, self.grad_dtype = holder, tensors.spec_of(holder), holder.dtype
-        _by_id[id(holder)] = _by_id[id(self.param)] = self
+    def keep_gradients_in(self, dtype: torch.dtype) -> None:
+        spec = self.spec
+        self.grad_spec, self.grad_dtype = (
+            tensors.make_spec(spec.mesh, spec.placements, spec.shape, dtype),
+            dtype,
+        )
 
     def set_grad(self, grad: torch.Tensor | None) -> None:
-        self.holder.grad = grad
-        if self.holder is not self.param:
+        if self.grad_dtype is self.local.dtype:
+            self.param.grad = grad
+        else:
+            assign_grad(self.param, grad)
             self.param.main_grad = grad
 
     def as_parallel(self, weight: torch.Tensor) -> torch.Tensor:

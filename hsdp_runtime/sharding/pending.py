@@ -33,7 +33,7 @@ class Placeholders:
         zeros: dict[object, torch.Tensor] = {}
         new = [param for param in dict.fromkeys(params) if param not in self._marks]
         for param in sorted(new, key=lambda param: -param.local.numel()):
-            local, dtype = param.local, param.holder.dtype
+            local, dtype = param.local, param.grad_dtype
             if (dtype, local.device) not in zeros:
                 zeros[dtype, local.device] = torch.full(
                     (local.numel(),), -0.0, dtype=dtype, device=local.device
@@ -41,7 +41,7 @@ class Placeholders:
             placeholder = make_dtensor(
                 zeros[dtype, local.device].as_strided(local.shape, param.stride), param.grad_spec
             )
-            self._marks[param] = _Mark(placeholder, version_of(placeholder), param.holder.grad)
+            self._marks[param] = _Mark(placeholder, version_of(placeholder), param.param.grad)
             param.set_grad(placeholder)
 
     def remove(self) -> None:
@@ -54,7 +54,7 @@ class Placeholders:
         """Forget the placeholders that were dropped (False) or zeroed in place (True), and return them."""
         cleared = {}
         for param, mark in self._marks.items():
-            if param.holder.grad is not mark.placeholder:
+            if param.param.grad is not mark.placeholder:
                 cleared[param] = False
             elif version_of(mark.placeholder) != mark.version:
                 if local_of(mark.placeholder).reshape(-1).view(torch.uint8).any():

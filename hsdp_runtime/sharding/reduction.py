@@ -27,7 +27,7 @@ class Reduction:
         rows = topology.shard.size if params[0].shape else 1
         shapes = tuple(param.shape for param in params)
         self.layout, self._copies = message_format(shapes, dtype, rows, True, topology.accelerator)
-        self.grad_dtype = params[0].holder.dtype
+        self.grad_dtype = params[0].grad_dtype
         #: Which gradients this rank has contributed to. If all, it need not read the flags.
         self.produced = [False] * len(params)
         self.whole: torch.Tensor | None = None
