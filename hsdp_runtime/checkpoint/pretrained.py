@@ -63,7 +63,7 @@ class _Match:
         self._files, self._ignore = files, ignore
         self.base = adapters.base_of(tensors.model)
         if files.holds_adapter:
-            state = adapters.adapter_state(tensors.model)
+            state = adapters.adapter_state(tensors.model, files.outlines)
             self.key_map = KeyMap(state)
         else:
             state = adapters.base_state(self.base)

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -60,8 +60,8 @@ def base_state(model: nn.Module) -> dict[str, Any]:
     return {prefixes[path] + key.removeprefix(path): state[key] for key, path in parts if path in prefixes}
 
 
-def adapter_state(model: Any) -> dict[str, Any]:
-    """The tensors of the active adapter, under the keys that its file has."""
+def adapter_state(model: Any, saved: Iterable[str]) -> dict[str, Any]:
+    """The tensors of the active adapter, under the keys that its file has, and the embeddings `saved` too."""
     if not is_peft_model(model) or model.active_peft_config.is_prompt_learning:
         raise HSDPError(
             "This checkpoint is a PEFT adapter. It loads only into a model from get_peft_model() with the "
@@ -74,7 +74,8 @@ def adapter_state(model: Any) -> dict[str, Any]:
     stand_ins = {key: torch.empty(value.shape, device="meta") for key, value in state.items()}
     originals = {id(stand_ins[key]): value for key, value in state.items()}
     chosen = get_peft_model_state_dict(model, stand_ins, model.active_adapter, save_embedding_layers=False)
-    return {key: originals[id(value)] for key, value in chosen.items() if id(value) in originals}
+    adapter = {key: originals[id(value)] for key, value in chosen.items() if id(value) in originals}
+    return adapter | {key: state[key] for key in saved if key in state}
 
 
 def export_filter(model: Any) -> Callable[[torch.Tensor], bool]:

@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from architectures import CLASSIFIER, LLAMA, train, with_lora
+from architectures import ARCHITECTURES, CLASSIFIER, LLAMA, train, with_lora
 from ranks import run_ranks
 
 from hsdp_runtime import HSDPError, full_state_dict, hsdp, load_pretrained, save_pretrained
@@ -38,7 +38,7 @@ def test_load_train_and_export(name, tmp_path):
         start = full_state_dict(model)
         train(model, LLAMA, [dist.get_rank()])
         save_pretrained(model, out)
-        if name not in ("prompt", "embedding"):
+        if name != "prompt":
             again = build()
             load_pretrained(again, out)
             assert torch.equal(again(**batch).logits, model(**batch).logits)
@@ -55,6 +55,30 @@ def test_load_train_and_export(name, tmp_path):
     torch.testing.assert_close(exported(**batch).logits, after, rtol=0, atol=2e-6)
     assert exported.active_peft_config.base_model_name_or_path == str(base)
     assert not list(out.glob("model*"))
+
+
+@pytest.mark.parametrize("recompute", ["off", "full"])
+def test_lora_on_fused_experts(recompute, tmp_path):
+    """PEFT parametrises these weights anew in each forward."""
+    mixtral = ARCHITECTURES["mixtral"]
+    mixtral.write(tmp_path)
+
+    def adapt(model):
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=64, target_modules="all-linear"))
+
+    def on_rank():
+        model = hsdp(adapt(mixtral.build("meta")), activation_checkpoint=recompute)
+        load_pretrained(model, tmp_path)
+        start = full_state_dict(model)
+        train(model, mixtral, [dist.get_rank()])
+        return start, full_state_dict(model)
+
+    start, end = run_ranks(on_rank)[0]
+    assert any(value.any() for key, value in end.items() if "experts" in key and "lora_B" in key)
+    reference = adapt(mixtral.build())
+    reference.load_state_dict(start)
+    train(reference, mixtral, [0, 1])
+    torch.testing.assert_close(end, reference.state_dict())
 
 
 def test_new_head_under_an_adapter(tmp_path):
