@@ -1,0 +1,58 @@
+"""How much memory a rank needs while it loads a model through the meta device. CPU ranks, Linux only.
+
+    torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/loading.py distilbert/distilgpt2
+
+Prints one line of JSON, in MiB, for the rank with the highest peak. The peak counts mapped pages of the
+checkpoint's files too. With --whole, each rank calls from_pretrained() first, for comparison.
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hsdp_runtime import hsdp, load_pretrained
+from hsdp_runtime.scheduler.entrances import schedulers_in
+
+MIB = 2**20
+
+
+def resident(field: str) -> int:
+    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text()).group(1)) * 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", help="a name on the hub, or a folder")
+    parser.add_argument("--whole", action="store_true")
+    args = parser.parse_args()
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=torch.float32)
+
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+    before = resident("VmRSS")
+    if args.whole:
+        model = hsdp(AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32), mesh)
+    else:
+        load_pretrained(hsdp(model, mesh), args.model)
+    peak = resident("VmHWM") - before
+
+    units = [sum(each.param.nbytes for each in scheduler.unit.params) for scheduler in schedulers_in(model)]
+    shards = sum(param.to_local().nbytes for param in model.parameters())
+    sizes = {"model": sum(units), "largest_unit": max(units), "shards": shards, "peak": peak}
+    everyone = [None] * mesh.size()
+    dist.all_gather_object(everyone, {name: round(size / MIB) for name, size in sizes.items()})
+    if dist.get_rank() == 0:
+        print(json.dumps({"ranks": mesh.size(), **max(everyone, key=lambda each: each["peak"])}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
