@@ -1,0 +1,44 @@
+# Each target does its own set-up. Override these on the command line:
+#
+#   make train TEXT=book.txt ARGS="--steps 500"       your own text; options for the script, or for pytest
+#   make train TORCH="torch==2.13.0 torch-npu"        other packages in place of the default torch
+#   make train VENV=$HOME/envs/ascend                 an environment of yours, which keeps the torch it has
+PYTHON = python3
+VENV = .venv
+TORCH =
+TEXT =
+ARGS =
+
+DEFAULT_TORCH = torch==2.13.0
+BIN = $(VENV)/bin
+PIP = $(BIN)/python -m pip --disable-pip-version-check
+# Another TORCH, or another clone that uses the same environment, installs again.
+STAMP := $(VENV)/.hsdp-$(firstword $(shell echo '$(CURDIR) $(TORCH)' | cksum))
+
+.PHONY: train test lint install install-dev
+
+train: install
+	$(BIN)/python examples/train.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
+
+test: install-dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: install-dev
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
+
+install: $(STAMP)
+install-dev: $(STAMP)-dev
+
+# torch goes first, or pip would take the newest release to satisfy the package.
+$(STAMP): pyproject.toml setup.py $(wildcard csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/.hsdp-*
+	$(if $(TORCH),$(PIP) install -q $(TORCH),$(PIP) show -q torch 2>/dev/null || $(PIP) install -q $(DEFAULT_TORCH))
+	$(PIP) install -q -e .
+	touch $@
+
+$(STAMP)-dev: $(STAMP)
+	$(PIP) install -q -e '.[dev]'
+	touch $@
