@@ -6,12 +6,12 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
-import torch
-import torch._dynamo  # optimizers import it; once here instead of once in every rank
+import torch._dynamo  # noqa: F401  optimizers import it; once here instead of once in every rank
+from launch import device_count
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("device") and not torch.accelerator.is_available():
+    if item.get_closest_marker("device") and not device_count():
         pytest.skip("no CUDA or NPU device")
 
 

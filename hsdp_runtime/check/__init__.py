@@ -1,0 +1,1 @@
+"""`python -m hsdp_runtime check`: verifies the library on the user's own ranks and devices."""

@@ -1,0 +1,95 @@
+"""Each collective and dtype that the runtime relies on, issued as it issues them, against known values."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..comm.mesh import Topology
+from ..sharding.copies import add
+from .outcome import PASSED, SKIPPED, WRONG, Outcome
+from .site import Site
+from .worker import Check
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_ROW = 1024
+
+
+def collective_checks() -> Iterator[tuple[str, Check]]:
+    kinds = {
+        "all-gather": (_all_gather, (*_FLOATS, torch.uint8)),  # all other dtypes travel as bytes
+        "reduce-scatter": (_reduce_scatter, _FLOATS),
+        "all-reduce sum": (_sum, _FLOATS),
+        "all-reduce max": (_maximum, (torch.float32,)),
+        "broadcast": (_broadcast, (torch.uint8,)),
+    }
+    for name, (collective, dtypes) in kinds.items():
+        for dtype in dtypes:
+            label = f"{name}, {str(dtype).removeprefix('torch.')}"
+            yield label, partial(_with_peers, partial(collective, dtype=dtype))
+    yield "host channel", partial(_with_peers, _host_channel)
+
+
+def _with_peers(check: Check, site: Site) -> Outcome:
+    return check(site) if site.size > 1 else Outcome(SKIPPED, "needs two ranks")
+
+
+def _values(site: Site, rank: int) -> Tensor:
+    """Integers that differ between ranks, so sparse that bfloat16 sums any number of ranks exactly."""
+    generator = torch.Generator().manual_seed(rank)
+    values = torch.randint(1, 8, (_ROW,), generator=generator)
+    return values * (torch.rand(values.shape, generator=generator) < 4 / site.size)
+
+
+def _compare(found: Tensor, expected: Tensor) -> Outcome:
+    found = found.cpu().double()
+    wrong = (found != expected).nonzero().flatten().tolist()
+    if not wrong:
+        return Outcome(PASSED)
+    example = f"element {wrong[0]} is {found[wrong[0]].item():g}, not {expected[wrong[0]].item():g}"
+    return Outcome(WRONG, f"{len(wrong)} of {len(found)} elements differ: {example}.")
+
+
+def _everyones(site: Site) -> Tensor:
+    return torch.stack([_values(site, rank) for rank in range(site.size)])
+
+
+def _all_gather(site: Site, dtype: torch.dtype) -> Outcome:
+    message = torch.zeros(site.size, _ROW, dtype=dtype, device=site.device)
+    mine = message[site.rank].copy_(_values(site, site.rank).to(dtype))
+    site.group.all_gather(message.view(-1), mine).wait("an all-gather")
+    return _compare(message.view(-1), _everyones(site).flatten())
+
+
+def _reduce_scatter(site: Site, dtype: torch.dtype) -> Outcome:
+    # Each row is rolled by its index, so that a rank which gets another's row finds out.
+    mine = _values(site, site.rank)
+    message = torch.cat([mine.roll(row) for row in range(site.size)]).to(dtype).to(site.device)
+    total = message.new_zeros(_ROW)
+    site.group.reduce_scatter(total, message, add).wait("a reduce-scatter")
+    return _compare(total, _everyones(site).sum(0).roll(site.rank))
+
+
+def _sum(site: Site, dtype: torch.dtype) -> Outcome:
+    message = _values(site, site.rank).to(dtype).to(site.device)
+    site.group.all_reduce(message).wait("an all-reduce")
+    return _compare(message, _everyones(site).sum(0))
+
+
+def _maximum(site: Site, dtype: torch.dtype) -> Outcome:
+    message = _values(site, site.rank).to(dtype).to(site.device)
+    site.group.all_reduce(message, dist.ReduceOp.MAX).wait("an all-reduce")
+    return _compare(message, _everyones(site).amax(0))
+
+
+def _broadcast(site: Site, dtype: torch.dtype) -> Outcome:
+    message = _values(site, site.rank).to(dtype).to(site.device)
+    site.group.broadcast(message, "a broadcast")
+    return _compare(message, _values(site, 0))
+
+
+def _host_channel(site: Site) -> Outcome:
+    channel = Topology(site.mesh((site.size,))).channel
+    return _compare(torch.tensor(channel.share(site.rank)), torch.arange(site.size))

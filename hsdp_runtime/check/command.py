@@ -1,0 +1,83 @@
+"""Run every check on every rank, in step, and agree on how each went."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+from ..errors import HSDPError
+from . import report
+from .collectives import collective_checks
+from .outcome import Outcome
+from .peers import Peers
+from .training import training_checks
+from .worker import Check, Worker, start
+
+_START = "start the ranks"
+
+
+def check(folder: Path | None, timeout: float, only: str) -> bool:
+    """Whether no check failed. All ranks give the same answer."""
+    peers = Peers(patience=timedelta(seconds=timeout, minutes=5))
+    checks = {name: run for name, run in (*collective_checks(), *training_checks(peers.size)) if only in name}
+    if not checks:
+        raise HSDPError(f"no check has '{only}' in its name")
+
+    def say(text: str, end: str = "\n") -> None:
+        if peers.rank == 0:
+            print(text, end=end, flush=True)
+
+    results: report.Results = {}
+    with closing(peers), _shared_folder(peers, folder) as shared:
+        say(report.by_rank(peers.share(report.versions())))
+        for name, outcomes in _run({_START: start} | checks, peers, shared, timeout):
+            results[name] = outcomes
+            failed = report.worst(outcomes).failed
+            if name != _START:
+                say("F" if failed else ".", end="")
+            elif failed:
+                break  # the others would all fail for the same reason
+            else:
+                say(report.by_rank([outcome.detail for outcome in outcomes]))
+        say(f"\n\n{report.summary(results)}")
+    return not any(report.worst(outcomes).failed for outcomes in results.values())
+
+
+def _run(
+    checks: dict[str, Check], peers: Peers, folder: Path | None, timeout: float
+) -> Iterator[tuple[str, list[Outcome]]]:
+    worker = None
+    try:
+        for index, (name, run) in enumerate(checks.items()):
+            worker = worker or Worker(f"group{index}", folder)
+            outcome = worker.run(run, peers, timeout)
+            if not outcome.finished:
+                peers.raise_alarm()
+            outcomes = [Outcome(*fields) for fields in peers.share(outcome)]
+            if not all(outcome.finished for outcome in outcomes):
+                worker.stop()
+                worker = None
+            yield name, outcomes
+    finally:
+        if worker:
+            worker.stop()
+
+
+@contextmanager
+def _shared_folder(peers: Peers, parent: Path | None) -> Iterator[Path | None]:
+    """A new folder that all ranks see. Only if the user named no `parent` may there be none."""
+    with ExitStack() as stack:
+        made, problem = None, None
+        if peers.rank == 0:
+            try:
+                inside = parent and parent.expanduser().absolute()
+                made = stack.enter_context(tempfile.TemporaryDirectory(prefix="hsdp-check-", dir=inside))
+            except OSError as error:
+                problem = f"rank 0 cannot write there ({error.strerror})"
+        made, problem = peers.share([made, problem])[0]
+        seen = peers.share(made is not None and Path(made).is_dir())
+        if parent and not all(seen):
+            problem = problem or f"rank {seen.index(False)} does not see what rank 0 writes there"
+            raise HSDPError(f"--folder {parent}: {problem}")
+        yield Path(made) if all(seen) else None

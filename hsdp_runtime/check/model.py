@@ -1,0 +1,38 @@
+"""The small transformer that the checks train. Its odd sizes give uneven shards."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_VOCABULARY, _WIDTH, _HIDDEN, _HEADS, _LAYERS = 61, 32, 75, 2, 3
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(_WIDTH)
+        self.qkv = nn.Linear(_WIDTH, 3 * _WIDTH, bias=False)
+        self.up, self.down = nn.Linear(_WIDTH, _HIDDEN), nn.Linear(_HIDDEN, _WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        return x + self.down(F.silu(self.up(x)))
+
+
+class Model(nn.Module):
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed = nn.Embedding(_VOCABULARY, _WIDTH)
+        self.layers = nn.Sequential(*(_Block() for _ in range(_LAYERS)))
+        self.head = nn.Linear(_WIDTH, _VOCABULARY)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """The loss of predicting each next token."""
+        logits = self.head(self.layers(self.embed(tokens[:, :-1])))
+        return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+
+def batch(seed: int, device: torch.device) -> Tensor:
+    return torch.randint(_VOCABULARY, (2, 17), generator=torch.Generator().manual_seed(seed)).to(device)

@@ -1,0 +1,170 @@
+"""`python -m hsdp_runtime check` on CPU ranks, healthy and with planted faults."""
+
+import io
+import os
+import re
+import socket
+import threading
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from launch import run_python
+from ranks import run_ranks
+
+from hsdp_runtime.__main__ import main
+from hsdp_runtime.check import training
+from hsdp_runtime.comm.collectives import Group
+
+
+@pytest.fixture(autouse=True)
+def no_device(mocker):
+    """Workers are then forked, and inherit the planted faults."""
+    mocker.patch("torch.accelerator.current_accelerator", return_value=None)
+
+
+def check(*arguments, world=2):
+    """The exit status, which all ranks must agree on, and rank 0's output."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def command():
+        rank = dist.get_rank()
+        dist.barrier()
+        dist.destroy_process_group()
+        os.environ.update(
+            RANK=str(rank), WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+        )
+        with redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
+            try:
+                return main(["check", *map(str, arguments)]), output.getvalue()
+            except SystemExit as refusal:
+                return refusal.code, output.getvalue()
+
+    statuses, outputs = zip(*run_ranks(command, world, limit=240), strict=True)
+    assert len(set(statuses)) == 1, outputs
+    return statuses[0], outputs[0]
+
+
+def table(output):
+    rows = re.search(r"^check +result\n(.*?)\n\n", output, re.M | re.S)[1]
+    return dict(re.split(" {2,}", row)[:2] for row in rows.splitlines())
+
+
+def failures(output):
+    return {name: result for name, result in table(output).items() if result != "passed"}
+
+
+def plant_in_all_reduce(mocker, fault):
+    """Rank 1 calls `fault` before each all-reduce of bfloat16."""
+    healthy = Group.all_reduce
+
+    def all_reduce(group, tensor, *rest):
+        if group.rank == 1 and tensor.dtype == torch.bfloat16:
+            fault(tensor)
+        return healthy(group, tensor, *rest)
+
+    mocker.patch.object(Group, "all_reduce", all_reduce)
+
+
+def test_everything_passes_on_two_ranks(tmp_path):
+    status, output = check("--folder", tmp_path)
+
+    assert (status, failures(output)) == (0, {}), output
+    for fact in (f"torch {torch.__version__}", "C++ extension", "device cpu", "backend gloo"):
+        assert fact in output
+    for level in (1, 2, 3):
+        for feature in ("mixed precision", "full recompute", "input swap", "optimizer swap", "CPU offload"):
+            assert f"mesh 2, level {level}, {feature}" in table(output)
+        assert f"mesh 2x1, level {level}, save and load" in table(output)
+    assert "Please report" not in output
+    assert not list(tmp_path.iterdir())
+
+
+def test_four_ranks_try_a_replicated_and_sharded_mesh(monkeypatch):
+    monkeypatch.setenv("HSDP_STANDARD_COLLECTIVES", "1")
+    status, output = check("--only", "level 3, mixed precision", world=4)
+    assert status == 0, output
+    assert table(output)["mesh 2x2, level 3, mixed precision"] == "passed"
+    assert "standard collectives" in output
+
+
+def test_it_runs_without_a_launcher():
+    status, output = run_python("-m", "hsdp_runtime", "check", "--only", "ad")
+    assert status == 0, output
+    assert table(output)["mesh 1, level 3, save and load"] == "passed"
+    assert failures(output) == {"broadcast, uint8": "skipped"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "result", "detail"),
+    [
+        (lambda tensor: tensor.add_(1), "WRONG", "all 2 ranks: WRONG 1024 of 1024 elements differ"),
+        (lambda tensor: tensor.view(7), "RAISED", "RuntimeError: shape '[7]' is invalid"),
+        (lambda tensor: os._exit(9), "CRASHED", "rank 1: CRASHED The process ended with exit code 9"),
+        (lambda tensor: threading.Event().wait(), "HUNG", "HUNG No result in 5 s"),
+    ],
+    ids=["wrong", "raises", "crashes", "hangs"],
+)
+def test_a_fault_on_one_rank_is_reported_and_later_checks_run(fault, result, detail, mocker):
+    plant_in_all_reduce(mocker, fault)
+
+    status, output = check("--only", "all-reduce", "--timeout", 5 if result == "HUNG" else 120)
+
+    assert (status, failures(output)) == (1, {"all-reduce sum, bfloat16": result}), output
+    assert table(output)["all-reduce sum, float16"] == "passed"
+    assert detail in output
+    assert "Please report this whole output" in output
+
+
+@pytest.mark.parametrize(("feature", "scale"), [("plain", 1.01), ("mixed precision", 1.2)])
+def test_gradients_of_the_wrong_scale_are_noticed(feature, scale, mocker):
+    healthy = training.hsdp
+    mocker.patch.object(
+        training, "hsdp", lambda *args, **options: healthy(*args, **options, grad_scale=scale)
+    )
+
+    status, output = check("--only", f"mesh 2, level 3, {feature}")
+
+    assert (status, failures(output)) == (1, {f"mesh 2, level 3, {feature}": "WRONG"}), output
+    assert "'embed.weight' is off by" in output
+
+
+def test_ranks_that_cannot_start_end_the_run(mocker):
+    mocker.patch("hsdp_runtime.check.site._claim_device", side_effect=RuntimeError("no driver"))
+    status, output = check()
+    assert (status, table(output)) == (1, {"start the ranks": "RAISED"})
+    assert "no driver" in output
+
+
+def test_ranks_that_share_no_folder(mocker, tmp_path):
+    is_dir = Path.is_dir
+
+    def on_another_machine(path):
+        return is_dir(path) and not (os.environ.get("RANK") == "1" and path.name.startswith("hsdp-check-"))
+
+    mocker.patch.object(Path, "is_dir", on_another_machine)
+
+    status, output = check("--only", "mesh 2, level 3, save")
+    assert (status, failures(output)) == (0, {"mesh 2, level 3, save and load": "skipped"})
+    assert "pass --folder" in output
+
+    status, output = check("--folder", tmp_path)
+    assert status == 2
+    assert "rank 1 does not see what rank 0 writes there" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--only", "level 4"], "no check has 'level 4' in its name"),
+        (["--timeout", "0"], "--timeout must be a positive"),
+        (["--folder", "no/such/folder"], "rank 0 cannot write there"),
+    ],
+)
+def test_bad_options_are_refused(arguments, complaint):
+    status, output = check(*arguments)
+    assert status == 2
+    assert complaint in output
