@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -18,10 +17,6 @@ local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")
 spec_of: Callable[[torch.Tensor], Spec] = attrgetter("_spec")
 #: Equal for tensors that share memory. Raises for tensors that have no storage, such as sparse ones.
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
-#: `alias_as(cls, tensor)`: a detached tensor of a subclass, with `tensor`'s version counter.
-alias_as: Callable[[type[Any], torch.Tensor], Any] = torch.Tensor._make_subclass
-#: Points a tensor at another's memory, keeping its version counter.
-set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 # Pickling and deepcopy know a wrapper by its null pointer, to which torch adds the local tensor's storage
 # offset. They would fail on every view into a flat buffer: swapped state, shards and gradients.
@@ -58,7 +53,11 @@ def shard_within(pieces: int) -> Placement:
 def torch_misplaces_rows(spec: Spec) -> bool:
     """torch 2.9 takes a strided shard for one cut into all pieces at once, and so garbles uneven ones."""
     for ranks, place in zip(spec.mesh.shape, spec.placements, strict=True):
-        if isinstance(place, _StridedShard) and ranks > 1 and spec.shape[0] % (ranks * place.split_factor):
+        if (
+            isinstance(place, _StridedShard)
+            and ranks > 1
+            and spec.shape[0] % (ranks * int(place.split_factor))
+        ):
             rows = torch.arange(6, device="cpu")
             parts, _ = _StridedShard(0, split_factor=2)._split_tensor(rows, 2, with_padding=False)
             return parts[0].tolist() != [0, 1, 3, 4]

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from ..comm.collectives import Group
 from ..comm.mesh import current_device
 from ..compat.optimizers import assign_grad
-from ..compat.tensors import local_of, norms_of, scale_all
+from ..compat.tensors import local_of, norms_of, scale_all, storage_id
 from ..errors import HSDPError
 from ..scheduler.optimizer_guard import require_final_gradients
 from ..sharding.stand_in import GatheredWeight
@@ -33,6 +33,7 @@ def clip_grad_norm_(
     params = {id(param): param for param in map(_shard, given)}.values()
     require_final_gradients(params, "clip_grad_norm_()")
     by_split = _group_by_split(param for param in params if param.grad is not None)
+    by_split = {split: _merge_neighbours(grads) for split, grads in by_split.items()}
     if not by_split:
         return torch.tensor(0.0)
 
@@ -73,6 +74,26 @@ def _group_by_split(params: Iterable[torch.Tensor]) -> dict[Split, list[torch.Te
             splits[key] = tuple(groups), current_device(mesh.device_type)
         by_split.setdefault(splits[key], []).append(local_of(grad))
     return by_split
+
+
+def _merge_neighbours(grads: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A unit's gradients lie end to end in one buffer, and NPUs take a launch for every few tensors."""
+    merged: list[torch.Tensor] = []
+    for grad in grads:
+        if grad.is_sparse:
+            raise HSDPError("clip_grad_norm_ cannot clip the sparse gradient of an unsharded parameter.")
+        last = merged[-1] if merged else None
+        if (
+            last is not None
+            and (storage_id(last), last.dtype) == (storage_id(grad), grad.dtype)
+            and last.storage_offset() + last.numel() == grad.storage_offset()
+            and last.is_contiguous()
+            and grad.is_contiguous()
+        ):
+            merged[-1] = last.as_strided((last.numel() + grad.numel(),), (1,))
+        else:
+            merged.append(grad)
+    return merged
 
 
 def _norm(

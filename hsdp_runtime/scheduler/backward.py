@@ -42,7 +42,7 @@ class Backward:
         outermost = not self._running
 
         def ended() -> None:
-            self._running.discard(task)
+            self._running -= self._running if outermost else {task}  # a nested one may have failed
             self._close([call for call, opened_in in self._open.items() if outermost or opened_in == task])
             if outermost:
                 self._finish()

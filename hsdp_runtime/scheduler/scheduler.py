@@ -182,8 +182,8 @@ class HSDPScheduler:
     def _keep_edits(self, weights: list[torch.Tensor], versions: list[int]) -> None:
         """A module that edits its weights as it runs, say by clamping them, edits the shards too."""
         for param, weight, version in zip(self.unit.params, weights, versions, strict=True):
-            if param.exposed or version_of(param.counter) != version:
-                param.exposed = False
+            edited, param.exposed = param.exposed or version_of(param.counter) != version, False
+            if edited and self.unit.pinned is None:  # `unsharded()` has its own rule for edits
                 param.write_back(own_part(weight))
 
 

@@ -64,7 +64,7 @@ class Bucket:
         self.starts, self.gathered_numel = layout.starts, layout.unpacked_numel
         allocate = topology.accelerator.host_empty if options.cpu_offload else topology.accelerator.empty
         self.shard = allocate(max(layout.width for layout, _ in self._formats.values()), self.dtype).zero_()
-        self._is_on_device = not (options.cpu_offload and topology.accelerator.asynchronous)
+        self._is_offloaded = options.cpu_offload and topology.accelerator.asynchronous
         self._rows = {dtype: self.shard[: layout.width] for dtype, (layout, _) in self._formats.items()}
         self.params = [
             ShardedParam(name, original, topology, self.shard[offset:])
@@ -84,7 +84,9 @@ class Bucket:
         message = pool.take(layout.rows * layout.width, dtype)
         mine = self._rows[dtype]
         travels = layout.rows > 1 and layout.width > 0
-        if not (travels and dtype is self.dtype and self._is_on_device):
+        if self._is_offloaded and dtype is not self.dtype:  # a direct copy from the host cannot cast
+            mine = self.topology.accelerator.empty(layout.width, self.dtype).copy_(mine, non_blocking=True)
+        if self._is_offloaded or dtype is not self.dtype or not travels:
             start = self.group.rank * layout.width
             mine = message[start : start + layout.width].copy_(mine, non_blocking=True)
         transfer = self.group.all_gather(message, mine) if travels else Transfer()

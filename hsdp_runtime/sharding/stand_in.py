@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from ..compat.tensors import alias_as, set_data
 from ..errors import HSDPError
 from .param import LINK, ShardedParam
 
@@ -45,8 +44,8 @@ def make_stand_ins(
     """The gathered values in `buffer`, with no autograd history yet."""
     weights = []
     for param, start in zip(params, starts, strict=True):
-        weight = alias_as(GatheredWeight, param.counter)
-        set_data(weight, buffer.as_strided(param.shape, param.stride, start))
-        weight.__dict__ = param.attributes
+        weight = param.counter.detach()
+        weight.data = buffer.as_strided(param.shape, param.stride, start)  # keeps the version counter
+        weight.__class__, weight.__dict__ = GatheredWeight, param.attributes
         weights.append(weight)
     return weights

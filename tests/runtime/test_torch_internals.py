@@ -1,0 +1,137 @@
+"""What hsdp_runtime.compat assumes about torch's private parts."""
+
+import copy
+import gc
+import weakref
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from torch import nn
+from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+from training import make_mesh
+
+from hsdp_runtime.compat import autograd, dispatch, distributed, modules, tensors
+
+
+def during_backward(look, run=lambda loss, leaves: loss.backward()):
+    leaves = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    product, seen = leaves[0] * leaves[1], []
+    nodes = [node for node, _ in product.grad_fn.next_functions]
+    product.register_hook(lambda grad: seen.append(look(nodes)))
+    run(product.sum(), leaves)
+    return seen[0]
+
+
+def test_the_kind_of_backward_shows():
+    def look(nodes):
+        return (
+            autograd.in_backward(),
+            autograd.backward_serves_all_leaves(),
+            *map(autograd.will_accumulate, nodes),
+        )
+
+    assert not autograd.in_backward()
+    assert during_backward(look) == (True, True, True, True)
+    assert during_backward(look, lambda loss, x: loss.backward(inputs=x[:1])) == (True, False, True, False)
+    assert during_backward(look, lambda loss, x: torch.autograd.grad(loss, x[0])) == (
+        True,
+        False,
+        None,
+        False,
+    )
+
+
+def test_a_failed_backward_drops_its_callbacks_uncalled():
+    calls, refs = [], []
+
+    def queue(fail):
+        def callback():
+            calls.append(fail)
+
+        refs.append(weakref.ref(callback))
+        autograd.after_backward(callback)
+        if fail:
+            del callback
+            raise MemoryError
+
+    for fail in (False, True):
+        with suppress(MemoryError):
+            during_backward(lambda _, fail=fail: queue(fail))
+    assert calls == [False]
+    assert [ref() for ref in refs] == [None, None]
+
+
+def test_checkpoint_passes_can_be_told_apart():
+    seen = []
+
+    def look(x):
+        seen.append(
+            (
+                autograd.in_custom_function(),
+                autograd.is_recomputation(autograd.enclosing_saved_tensor_hooks()),
+            )
+        )
+        return x.sin()
+
+    for reentrant in (True, False):
+        checkpoint(look, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+    with torch.inference_mode():
+        look(torch.ones(()))
+    assert seen == [(True, False), (False, False), (False, False), (False, True), (False, False)]
+
+
+def test_views_of_a_buffer_are_counted():
+    buffer = torch.empty(8)
+    view = buffer[2:].data
+    assert tensors.shares_storage(buffer) and tensors.storage_id(view) == tensors.storage_id(buffer)
+    del view
+    assert not tensors.shares_storage(buffer)
+
+
+@on_ranks(2)
+def test_a_dtensor_wraps_a_view_as_it_is():
+    local = torch.arange(5.0)[2 : 4 - dist.get_rank()]
+    tensor = tensors.make_dtensor(
+        local, tensors.make_spec(make_mesh(), [Shard(0)], torch.Size([3]), local.dtype)
+    )
+    assert tensors.local_of(tensor) is local
+    assert copy.deepcopy(tensor).full_tensor().tolist() == [2, 3, 2]
+
+
+@on_ranks(2, backend_timeout=77)
+def test_the_host_group_has_the_backends_timeout():
+    group = distributed.open_host_group("test", dist.get_rank(), 2, dist.group.WORLD, torch.device("cpu"))
+    total = torch.ones(1)
+    group.allreduce(total).wait()
+    assert (total.item(), group.options._timeout) == (2, timedelta(seconds=77))
+
+
+def test_an_instance_can_take_over_a_modules_call():
+    layer = nn.Identity()
+    for name in (modules.CALL, modules.COMPILED_CALL):
+        vars(layer)[name] = lambda x, name=name: name
+        assert (layer(1), modules.plain_call(layer)(1)) == (name, 1)
+
+
+def test_an_rnn_lets_go_of_its_weights_and_finds_them_again():
+    rnn, x = nn.GRU(2, 2), torch.ones(1, 2)
+    with torch.no_grad():
+        expected = rnn(x)[0]
+        shadow = weakref.ref(vars(rnn).setdefault("weight_ih_l0", torch.zeros(6, 2)))
+        assert not torch.equal(rnn(x)[0], expected)
+        del vars(rnn)["weight_ih_l0"]
+        modules.drop_cached_weights(rnn)
+        gc.collect()
+        assert shadow() is None and torch.equal(rnn(x)[0], expected)
+
+
+def test_internal_work_is_hidden_from_modes():
+    work = dispatch.internal()(lambda self: torch.ones(2, 2) @ torch.ones(2, 2))
+    with torch.inference_mode(), FlopCounterMode(display=False) as counter:
+        result = work(None)
+    assert counter.get_total_flops() == 0 and not result.is_inference()
