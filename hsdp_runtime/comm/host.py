@@ -85,10 +85,11 @@ class HostChannel:
         self._wait(self._group.allgather([parts], [mine]), Topic.SHARING_DATA)
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
-    def log(self, collective: str, unit_id: int) -> None:
+    def log(self, collective: str, code: int) -> None:
+        """`code` stands for the collective in the digest."""
         self._log.append(collective)
         self._logged += 1
-        self._digest = (self._digest * 1_000_003 + zlib.crc32(collective.encode()) + unit_id) % (2**61 - 1)
+        self._digest = (self._digest * 1_000_003 + code) % (2**61 - 1)
 
     def compare_logs(self) -> None:
         """Raise on every rank unless all have issued the same collectives since the last comparison."""

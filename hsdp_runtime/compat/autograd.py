@@ -1,11 +1,13 @@
 """The state of autograd's engine."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+HookTable = Callable[[torch.Tensor], dict[int, Callable[..., Any]] | None]
 
 #: The running backward's id, or -1 outside backward. A reentrant checkpoint's backward has its own.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -33,6 +35,12 @@ def is_recomputation(hooks: SavedTensorHooks | None) -> bool:
     return hooks is not None and getattr(hooks[1], "__qualname__", "").startswith("_recomputation_hook.")
 
 
+def is_checkpoint(hooks: SavedTensorHooks | None) -> bool:
+    """Whether `hooks` are a non-reentrant checkpoint's, in its first pass or its replay."""
+    owners = ("_checkpoint_hook.", "_recomputation_hook.")
+    return hooks is not None and getattr(hooks[1], "__qualname__", "").startswith(owners)
+
+
 def in_custom_function() -> bool:
     """True in the first pass of a reentrant checkpoint, which unlike `no_grad` turns forward AD off too."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
@@ -46,11 +54,6 @@ def will_accumulate(node: torch.autograd.graph.Node) -> bool | None:
         return None
 
 
-def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]] | None:
-    """The live table behind `register_hook`."""
-    return tensor._backward_hooks
-
-
-def accumulation_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]] | None:
-    """The live table behind `register_post_accumulate_grad_hook`."""
-    return tensor._post_accumulate_grad_hooks
+#: The live tables behind a tensor's `register_hook` and `register_post_accumulate_grad_hook`.
+gradient_hooks: HookTable = attrgetter("_backward_hooks")
+accumulation_hooks: HookTable = attrgetter("_post_accumulate_grad_hooks")

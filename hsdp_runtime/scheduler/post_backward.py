@@ -7,12 +7,10 @@ import torch
 
 from ..compat.autograd import (
     backward_serves_all_leaves,
-    enclosing_saved_tensor_hooks,
-    is_recomputation,
     will_accumulate,
 )
 from ..errors import HSDPError
-from ..sharding.hooks import shield_hooks
+from ..sharding.hooks import have_hooks, run_gradient_hooks, shield_hooks
 from ..sharding.param import ShardedParam
 from .backward import Backward
 from .order import Call
@@ -39,17 +37,17 @@ class PostBackwardFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, ...]:
         call = ctx.call
-        wanted = [True] * len(grads)
+        arrived = {param: grad for param, grad in zip(ctx.params, grads, strict=True) if grad is not None}
         if not backward_serves_all_leaves():
-            wanted = [
-                _is_wanted(param, node)
-                for param, (node, _) in zip(ctx.params, ctx.next_functions, strict=True)
-            ]
+            for param, (node, _) in zip(ctx.params, ctx.next_functions, strict=True):
+                if not _is_wanted(param, node):
+                    arrived.pop(param, None)
         ctx.progress.begin(call)
-        for param, grad, is_wanted in zip(ctx.params, grads, wanted, strict=True):
-            shield_hooks(param.param)
-            if grad is not None and is_wanted:
-                call.unit.gradients.receive(param, grad)
+        if have_hooks(call.unit.shards):
+            for shard in call.unit.shards:
+                shield_hooks(shard)
+            arrived = {param: run_gradient_hooks(param.param, grad) for param, grad in arrived.items()}
+        call.unit.gradients.receive(arrived)
         ctx.progress.end(call)
         return (None,) * (1 + len(grads))
 
@@ -64,14 +62,19 @@ def _is_wanted(param: ShardedParam, node: torch.autograd.graph.Node) -> bool:
     return wanted
 
 
-def connect(progress: Backward, call: Call, weights: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Give the stand-ins of trainable parameters their history, even under `no_grad`, as parameters have."""
+def connect(
+    progress: Backward, call: Call, weights: list[torch.Tensor], throwaway: bool = False
+) -> list[torch.Tensor]:
+    """Give the stand-ins of trainable parameters their history, even under `no_grad`, as parameters have.
+
+    In a `throwaway` graph, which no backward will run, it is enough that they require a gradient.
+    """
     if not torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         with torch.enable_grad():
             return connect(progress, call, weights)
     unit = call.unit
     trainable = [shard.requires_grad for shard in unit.shards]
-    if call.is_replay and is_recomputation(enclosing_saved_tensor_hooks()):
+    if throwaway:
         for weight in compress(weights, trainable):
             weight.requires_grad = True
     elif any(trainable):

@@ -6,6 +6,7 @@ waited for only when backward ends. So everything happens on the compute stream,
 
 from collections.abc import Iterable
 
+from ..compat.autograd import accumulation_hooks
 from ..compat.dispatch import internal
 from ..errors import HSDPError
 from ..options import ShardLevel
@@ -111,8 +112,9 @@ class Reducer:
         self.placeholders.remove()
         reductions = self._reductions()
         self.units = {}
-        for param in publish(reductions):
-            run_accumulation_hooks(param.param)
+        updated = [param.param for param in publish(reductions)]
+        for shard in filter(accumulation_hooks, updated):
+            run_accumulation_hooks(shard)
 
     def _abandon(self) -> None:
         for unit in self.units:

@@ -5,12 +5,23 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..compat.autograd import enclosing_saved_tensor_hooks, in_backward
+from ..compat.autograd import SavedTensorHooks as Hooks
+from ..compat.autograd import in_backward, is_checkpoint
 from ..compat.dispatch import count_modes, hidden_from_modes, internal
 from ..compat.tensors import Spec, local_of, make_dtensor, spec_of, storage_id, version_of
 from ..errors import HSDPError
 from .order import Call
 from .runtime import Runtime
+
+_CLAIMED = "hsdp_runtime.has_a_unit"
+
+
+def claim_checkpoint(hooks: Hooks | None) -> bool:
+    """True for the first unit to ask within one pass of a non-reentrant checkpoint."""
+    if hooks is None or not is_checkpoint(hooks) or _CLAIMED in vars(hooks[1]):
+        return False
+    vars(hooks[1])[_CLAIMED] = True  # each pass of each checkpoint has functions of its own
+    return True
 
 
 class _SavedWeight:
@@ -30,9 +41,8 @@ class SavedTensorHooks:
 
     __slots__ = ("_call", "_outer", "_runtime", "_unit")
 
-    def __init__(self, runtime: Runtime, call: Call) -> None:
+    def __init__(self, runtime: Runtime, call: Call, outer: Hooks | None) -> None:
         self._runtime, self._call, self._unit = runtime, call, call.unit
-        outer = enclosing_saved_tensor_hooks()
         parent = outer and getattr(outer[0], "__self__", None)
         self._outer: Any = parent._outer if isinstance(parent, SavedTensorHooks) else outer
 

@@ -20,7 +20,7 @@ from .blank_buffers import BlankBuffers
 from .order import Call
 from .post_backward import connect
 from .runtime import Runtime
-from .saved_tensors import SavedTensorHooks
+from .saved_tensors import SavedTensorHooks, claim_checkpoint
 from .surface import Surface
 
 _OUTPUT_OF = "hsdp_runtime.output_of"
@@ -85,13 +85,17 @@ class HSDPScheduler:
         runtime.stack.append(undo)
         try:
             self.blank_buffers.check()
-            undo.append(self._show(call))
+            builds_graph = whole and torch.is_grad_enabled()
+            outer = autograd.enclosing_saved_tensor_hooks()
+            # A checkpoint keeps no weights itself, and its replay may as well keep those of one unit.
+            is_first = builds_graph and claim_checkpoint(outer)
+            undo.append(self._show(call, is_first and autograd.is_recomputation(outer)))
             if unit.options.param_dtype and unit.options.cast_inputs:
                 frame.cast = InputCast(unit.options.param_dtype)
                 frame.args, frame.kwargs = frame.cast.apply((args, kwargs))
             # Not for submodules: their replay could not tell whether to keep weights from the checkpoint.
-            if whole and unit.frees_early and unit.params and torch.is_grad_enabled():
-                hooks = SavedTensorHooks(runtime, call)
+            if builds_graph and unit.frees_early and unit.params and not is_first:
+                hooks = SavedTensorHooks(runtime, call, outer)
                 autograd.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
                 undo.append(autograd.pop_saved_tensor_hooks)
         except BaseException:
@@ -155,17 +159,17 @@ class HSDPScheduler:
             runtime.begin_pass(self.unit)
         runtime.residency.need(self.unit, not call.is_replay)
         self.blank_buffers.check()
-        hide = self._show(call)
+        hide = self._show(call, False)
         if runtime.stack:
             runtime.stack[-1].append(hide)
         else:
             runtime.backward.begin(call, hide)
 
     @internal()
-    def _show(self, call: Call) -> Callable[[], None]:
+    def _show(self, call: Call, throwaway: bool) -> Callable[[], None]:
         """Put the gathered weights on the modules, and return what takes them off again."""
         unit, residency = self.unit, self.runtime.residency
-        weights = connect(self.runtime.backward, call, unit.stand_ins(unit.buffers))
+        weights = connect(self.runtime.backward, call, unit.stand_ins(unit.buffers), throwaway)
         versions = list(map(version_of, unit.counters))
         residency.hold(unit)
         self.surface.show(weights, True)

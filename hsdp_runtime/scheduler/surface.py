@@ -109,8 +109,8 @@ class ParameterTable(dict[str, Any]):
         return next(iter(self.owners.values()))[0].__reduce__()  # which explains why not
 
     def __getitem__(self, name: str) -> Any:
-        value = super().__getitem__(name)
-        if name not in self.owners:
+        value = dict.__getitem__(self, name)
+        if value is None or name not in self.owners:
             return value
         scheduler, index = self.owners[name]
         return scheduler.current_value(index, value)

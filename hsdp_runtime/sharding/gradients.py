@@ -10,7 +10,6 @@ from ..compat.dispatch import internal
 from ..compat.tensors import local_of, make_dtensor
 from ..errors import HSDPError
 from ..options import Options
-from .hooks import run_gradient_hooks
 from .param import ShardedParam
 from .pool import BufferPool
 from .reduction import Reduction
@@ -35,13 +34,14 @@ class Gradients:
     def name(self) -> str:
         return self._traffic.name
 
-    def receive(self, param: ShardedParam, grad: torch.Tensor) -> None:
-        if grad.requires_grad or grad.is_sparse:
-            param.grad_had_history |= grad.requires_grad
-            grad = grad.detach().to_dense()
-        grad = run_gradient_hooks(param.param, grad)
-        earlier = self.arrived.get(param)
-        self.arrived[param] = grad if earlier is None else earlier.to(self._reduce_dtype(param)) + grad
+    def receive(self, grads: dict[ShardedParam, torch.Tensor]) -> None:
+        if torch.is_grad_enabled():  # `create_graph=True`
+            for param, grad in grads.items():
+                param.grad_had_history |= grad.requires_grad
+                grads[param] = grad.detach()
+        for param in self.arrived.keys() & grads.keys():
+            grads[param] = self.arrived[param].to_dense().to(self._reduce_dtype(param)) + grads[param]
+        self.arrived |= grads
 
     def _reduce_dtype(self, param: ShardedParam) -> torch.dtype:
         dtype = param.grad_dtype

@@ -3,7 +3,7 @@
 Autograd calls them too, but with nothing to show, since a shard's gradient takes another route.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,10 @@ class _UnlessNone:
 class _Muted(_UnlessNone):
     def __call__(self, param: torch.Tensor | None) -> None:
         pass
+
+
+def have_hooks(params: Sequence[torch.Tensor]) -> bool:
+    return any(map(gradient_hooks, params)) or any(map(accumulation_hooks, params))
 
 
 def shield_hooks(param: torch.Tensor) -> None:

@@ -1,5 +1,6 @@
 """Reuse of flat buffers: page faults on a CPU and fragmentation on a device make fresh ones costly."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class BufferPool:
         return sum(capacity * buffer.itemsize for capacity, buffer in self._idle)
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        capacity = round_up(numel, 1 << (numel // _SLACK).bit_length() >> 1 or 1)
+        capacity = _capacity(numel)
         for index in reversed(range(len(self._idle))):  # the latest is the likeliest to be in cache
             size, buffer = self._idle[index]
             if buffer.dtype == dtype and numel <= size <= capacity + capacity // _SLACK:
@@ -44,6 +45,13 @@ class BufferPool:
             return False
         self._idle.append((buffer.untyped_storage().nbytes() // buffer.itemsize, buffer))
         return True
+
+
+@lru_cache(maxsize=1024)
+def _capacity(numel: int) -> int:
+    """Rounded up by less than the slack, so that sizes which are close become equal."""
+    step = 2 ** max(0, (numel // _SLACK).bit_length() - 1)
+    return round_up(numel, step)
 
 
 def _first(buffer: torch.Tensor, numel: int) -> torch.Tensor:

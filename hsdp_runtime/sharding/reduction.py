@@ -57,7 +57,7 @@ class Reduction:
     def start_scatter(self) -> int:
         """Returns the size of the message in bytes."""
         assert self.whole is not None and self._scattering is None
-        message, self.whole = self.whole.to(self.layout.dtype), None
+        message, self.whole = _as(self.layout.dtype, self.whole), None
         group = self._topology.shard
         if self.layout.rows == 1:
             self._scattering = group.all_reduce(message), message, message
@@ -78,7 +78,7 @@ class Reduction:
         """Sum `partial` over the replicas. If a sum is under way, what came since waits for the next."""
         group = self._topology.replicate
         if self.partial is not None and self._averaging is None and group.size > 1:
-            message, self.partial = self.partial.to(self.layout.dtype), None
+            message, self.partial = _as(self.layout.dtype, self.partial), None
             self._averaging = group.all_reduce(message), message
             self._traffic.issued(ALL_REDUCE, message.nbytes)
 
@@ -129,3 +129,7 @@ class Reduction:
         total = total.to(torch.promote_types(total.dtype, self.grad_dtype))
         add(total, [more])
         return total
+
+
+def _as(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # `to` is slow even when it does nothing

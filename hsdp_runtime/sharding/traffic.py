@@ -27,7 +27,7 @@ class Traffic:
     def issued(self, kind: str, message_bytes: int) -> None:
         self.counts[kind] += 1
         self.bytes[kind] += message_bytes
-        self._channel.log(self._labels[kind], self.unit_id)
+        self._channel.log(self._labels[kind], len(KINDS) * self.unit_id + KINDS.index(kind))
 
     def wait(self, kind: str, transfer: Transfer) -> None:
         start = perf_counter()

@@ -35,7 +35,7 @@ WRAPPERS = {
 
 def measured_step(model):
     """Counts for a step after the first, and the most layers whose weights were alive at one time."""
-    units = [scheduler.unit for scheduler in schedulers_in(model.layers)]
+    units = [scheduler.unit for layer in model.layers for scheduler in schedulers_in(layer)]
     storages, peak = {}, 0
 
     def look(*_):
@@ -91,7 +91,7 @@ def test_a_checkpoint_over_many_units_keeps_few_resident(wrap, frozen):
     gathers, reductions, peak = measured_step(hsdp(build(), mesh))
     assert max(gathers) <= 3
     assert reductions == [0 if frozen else 1] * DEPTH
-    assert peak <= 3
+    assert peak <= 4  # in backward, prefetched, being replayed, and the first, which the replay keeps
 
 
 @on_ranks(2)
