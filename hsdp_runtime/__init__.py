@@ -1,11 +1,9 @@
 """Hybrid sharded data-parallel training for PyTorch."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .api import hsdp
-from .checkpoint.export import full_state_dict, save_pretrained
-from .checkpoint.initialise import init_weights
-from .checkpoint.pretrained import load_pretrained
-from .checkpoint.resume import load, save
-from .config import Config
 from .errors import HSDPError
 from .module import HSDPModule
 from .optim.build import build_optimizer
@@ -26,6 +24,24 @@ from .scheduler.post_backward import PostBackwardFunction
 from .scheduler.scheduler import HSDPScheduler
 from .sharding.copies import has_native_copies
 from .statistics import stats
+
+if TYPE_CHECKING:
+    from .checkpoint.export import full_state_dict, save_pretrained
+    from .checkpoint.initialise import init_weights
+    from .checkpoint.pretrained import load_pretrained
+    from .checkpoint.resume import load, save
+    from .config import Config
+
+# Loaded on first use: their libraries cost every rank time and memory.
+_HOMES = {
+    "Config": ".config",
+    "full_state_dict": ".checkpoint.export",
+    "init_weights": ".checkpoint.initialise",
+    "load": ".checkpoint.resume",
+    "load_pretrained": ".checkpoint.pretrained",
+    "save": ".checkpoint.resume",
+    "save_pretrained": ".checkpoint.export",
+}
 
 __all__ = [
     "ActivationCheckpointConfig",
@@ -57,3 +73,13 @@ __all__ = [
     "tensor_layout",
     "validate_optimizer_layout",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -3,7 +3,8 @@
 import json
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -56,7 +57,7 @@ class HostChannel:
         if self._group is None:
             return [(value, value) for value in values]
         mine = [topic, *values, *[0] * (_VALUES - len(values))]
-        lowest = self._reduce([*mine, *(-value for value in mine)], dist.ReduceOp.MIN, topic)
+        lowest = self._minimum([*mine, *(-value for value in mine)], topic)
         (first, last), *ranges = (
             (low, -high) for low, high in zip(lowest, lowest[len(mine) :], strict=False)
         )
@@ -72,7 +73,9 @@ class HostChannel:
         ((shortest, longest),) = self.extremes(topic, len(values))
         if shortest != longest:
             raise HSDPError(f"Ranks are {_describe(topic)} for different models. {JOIN_REMEDY}")
-        return self._reduce(values, dist.ReduceOp.MAX, topic) if self._group and values else values
+        if self._group is None or not values:
+            return values
+        return [-value for value in self._minimum([-value for value in values], topic)]
 
     def share(self, data: Any) -> list[Any]:
         """Every rank's JSON-ready `data`, in the order of `ranks`."""
@@ -82,7 +85,8 @@ class HostChannel:
             return [json.loads(text) for _ in self.ranks]
         mine = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
         parts = [torch.empty_like(mine) for _ in self.ranks]
-        self._wait(self._group.allgather([parts], [mine]), Topic.SHARING_DATA)
+        with self._waiting(Topic.SHARING_DATA):
+            self._group.allgather([parts], [mine]).wait()
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
     def log(self, collective: str, code: int) -> None:
@@ -122,14 +126,23 @@ class HostChannel:
                 return f"as number {index + 1}, {cases}"
         return f"ranks {self.ranks} ran different models, or diverged too long ago to say where"
 
-    def _reduce(self, values: list[int], operation: Any, topic: Topic) -> list[int]:
-        message = torch.tensor(values, dtype=torch.int64, device="cpu")
-        self._wait(self._group.allreduce(message, operation), topic)
-        return message.tolist()
+    def _minimum(self, values: list[int], topic: Topic) -> list[int]:
+        """Each round doubles the ranks heard from. gloo's all-reduce takes a step for every rank."""
+        size, rank, distance = len(self.ranks), self._group.rank(), 1
+        while distance < size:
+            mine = torch.tensor(values, dtype=torch.int64, device="cpu")
+            theirs = torch.empty_like(mine)
+            with self._waiting(topic):
+                receiving = self._group.recv([theirs], (rank - distance) % size, len(values))
+                self._group.send([mine], (rank + distance) % size, len(values)).wait()
+                receiving.wait()
+            values, distance = list(map(min, values, theirs.tolist())), 2 * distance
+        return values
 
-    def _wait(self, work: dist.Work, topic: Topic) -> None:
+    @contextmanager
+    def _waiting(self, topic: Topic) -> Iterator[None]:
         try:
-            work.wait()
+            yield
         except RuntimeError as error:
             hang_up(self._group)  # only a dead rank's neighbours notice; the others wait for this one
             last = f", after {self._log[-1]}" if self._log else ""
