@@ -83,7 +83,7 @@ def broadcast_buffers(plan: Plan, on_meta: set[str], topology: Topology) -> None
                 if not torch.equal(buffer, value):
                     buffer.detach().copy_(value)
                 value = buffer
-            moved[id(buffer)] = value
+            moved[id(buffer)] = value if value is buffer else value.requires_grad_(buffer.requires_grad)
     for module, chain in plan.chains.items():
         table = buffer_table(module)
         table.update({name: moved[id(buffer)] for name, buffer in table.items() if id(buffer) in moved})

@@ -92,10 +92,13 @@ def _runtimes(model: nn.Module) -> list[Runtime]:
 
 
 def _convert(
-    model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    model: HSDPModule, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
 ) -> nn.Module:
     """`to()` and its like, which frameworks call out of habit: fine if the shards can stay as they are."""
-    for scheduler in schedulers_in(model):
+    schedulers = schedulers_in(model)
+    if not schedulers:  # a new model, made with `type(model)(...)`
+        return getattr(super(HSDPModule, model), CONVERT)(convert, recurse)
+    for scheduler in schedulers:
         for param in scheduler.unit.params:
             probe = convert(param.local.new_empty(0))
             if probe.dtype != param.local.dtype or probe.device not in (
@@ -143,6 +146,8 @@ def _exporter(base: type[nn.Module], method: Callable[..., Any]) -> Callable[...
 @cache
 def sharded_class(base: type) -> type[HSDPModule]:
     """It keeps the name of `base`, by which libraries such as transformers look a model's class up."""
+    if issubclass(base, HSDPModule):
+        return base
     members: dict[str, Any] = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,

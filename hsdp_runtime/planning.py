@@ -68,6 +68,11 @@ class Plan:
     def _walk(self, module: nn.Module, around: Chain) -> None:
         if entrance_of(module):
             return
+        if isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None:
+            raise HSDPError(
+                f"'{self.names[module] or type(module).__name__}' is a TorchScript module, which reads its "
+                "parameters where hsdp() cannot gather them. Shard the original module; torch.compile works."
+            )
         chain = (*around, module) if module in self.units else around
         self.chains[module] = _common(self.chains.get(module, chain), chain)
         for child in child_table(module).values():

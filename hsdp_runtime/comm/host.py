@@ -124,7 +124,10 @@ class HostChannel:
             if len(doing) > 1:
                 cases = "; ".join(f"ranks {ranks} issued {what}" for what, ranks in doing.items())
                 return f"as number {index + 1}, {cases}"
-        return f"ranks {self.ranks} ran different models, or diverged too long ago to say where"
+        return (
+            f"ranks {self.ranks} froze different parameters, ran different models, "
+            "or diverged too long ago to say where"
+        )
 
     def _minimum(self, values: list[int], topic: Topic) -> list[int]:
         """Each round doubles the ranks heard from. gloo's all-reduce takes a step for every rank."""

@@ -26,6 +26,11 @@ class Topology:
             )
         if mesh.get_coordinate() is None:
             raise HSDPError(f"Rank {dist.get_rank()} is not in {mesh}. Call hsdp() only on the mesh's ranks.")
+        if any((mesh.mesh.diff(dim=dim) < 0).any() for dim in range(mesh.ndim)):
+            raise HSDPError(
+                f"The ranks of the mesh {mesh.mesh.tolist()} must ascend along each dimension, since DTensor "
+                "gathers in the order of ranks but saves in the order of the mesh. Sort them."
+            )
         self.mesh = mesh
         self.device = current_device(mesh.device_type)
         self.accelerator = accelerator.for_device(self.device)

@@ -13,6 +13,8 @@ HookTable = Callable[[torch.Tensor], dict[int, Callable[..., Any]] | None]
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 #: False under `autograd.grad` and `backward(inputs=...)`.
 backward_serves_all_leaves: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+#: The node that the running backward is in.
+current_node: Callable[[], Any] = torch._C._current_autograd_node
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 

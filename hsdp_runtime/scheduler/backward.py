@@ -4,6 +4,7 @@ from collections.abc import Callable
 from weakref import ref
 
 from ..compat.autograd import after_backward, backward_id, backward_serves_all_leaves
+from ..errors import HSDPError
 from ..sharding.unit import Unit
 from .order import Call
 from .reducer import Reducer
@@ -23,6 +24,8 @@ class Backward:
         #: The last call of the latest forward, from which a replay finds the call that it repeats.
         self.last_call: Call | None = None
         self._cursor: Call | None = None
+        #: The call that this backward has moved on to last.
+        self._reached: Call | None = None
         self._open: dict[Call, int] = {}
         self._on_close: dict[Call, Callable[[], None]] = {}
         self._owing: set[Unit] = set()
@@ -42,6 +45,8 @@ class Backward:
         outermost = not self._running
 
         def ended() -> None:
+            if outermost:
+                self._visit_idle_calls(-1)
             self._running -= self._running if outermost else {task}  # a nested one may have failed
             self._close([call for call, opened_in in self._open.items() if outermost or opened_in == task])
             if outermost:
@@ -49,7 +54,7 @@ class Backward:
 
         if outermost:
             self._serial += 1
-            self._outermost, self._cursor = ref(ended), self.last_call
+            self._outermost, self._cursor, self._reached = ref(ended), self.last_call, None
             self._reducer.notice_zero_grad()
         self._running.add(task)
         after_backward(ended)
@@ -79,9 +84,10 @@ class Backward:
         moves_on = not call.borrowed and not (call.is_replay and self.is_open(unit))
         place = (self._original(call) if call.is_replay else call) if moves_on else None
         if place is not None:
+            self._visit_idle_calls(place.end)
             later = (other for other in self._open if other.start > place.end)
             self._close([other for other in later if not (other.borrowed and other.unit is unit)])
-            self._cursor = place.previous
+            self._reached, self._cursor = place, place.previous
             residency.ahead = place.next_in_backward(unit.options.prefetch)
         call.begun_in, self._open[call] = self._serial, backward_id()
         residency.hold(unit)
@@ -93,6 +99,14 @@ class Backward:
             residency.need(unit, False)
             residency.prefetch(False)
 
+    def _visit_idle_calls(self, after: float) -> None:
+        """A call that left no node on this rank may have left some on others, which gather and reduce."""
+        call = self._reached and self._reached.previous
+        while call is not None and call.end > after:
+            if call.is_idle and call.begun_in != self._serial and backward_serves_all_leaves():
+                self.begin(call)
+            call = call.previous
+
     def _original(self, replay: Call) -> Call | None:
         starts = (start for start in (self._cursor, self.last_call) if start is not None)
         original = next(filter(None, (start.find(replay.unit) for start in starts)), None)
@@ -101,6 +115,7 @@ class Backward:
         return original
 
     def end(self, call: Call) -> None:
+        self._visit_idle_calls(call.start)
         self._close([other for other in self._open if other.start > call.start or other is call])
 
     def _close(self, calls: list[Call]) -> None:
@@ -123,13 +138,21 @@ class Backward:
     def _finish(self) -> None:
         trained, self._trains, self._outermost = self._trains, False, None
         self._residency.finish_prefetches()
+        written = self._reducer.placeholders.first_written()
+        if written is not None:
+            self._residency.release_idle()
+            self._reducer.discard_all()
+            raise HSDPError(
+                f"A loss term on the DTensor '{written.name}' cannot add to a gradient that is pending from "
+                "no_sync() or join(); this step's gradients were discarded. Compute the term inside "
+                "forward or unsharded()."
+            )
         if not (trained and self._reducer.sync):
             self._residency.evict()
             self._reducer.pause()
             return
         self._residency.release_idle()
         if self._turns.active:
-            self._turns.to_synchronise.update(unit.id for unit in self._reducer.units)
             self._reducer.pause()
         else:
             self._reducer.synchronise()

@@ -54,9 +54,15 @@ def _settle(turns: Turns, need: Need, failed: bool = False) -> None:
         while not turns.wait_for_all(need):  # the ranks that wanted to meet are on their way out
             pass
     whole = [unit.id for runtime in runtimes for unit in runtime.reducer.units if unit.gradients.holds_whole]
-    mine = [failed or problem is not None, whole, list(turns.to_synchronise), list(turns.new_pairs)]
+    due = [unit.id for runtime in runtimes if runtime.reducer.sync for unit in runtime.reducer.units]
+    if turns.spoiled:
+        turns.spoiled = False
+        problem = HSDPError(
+            "A backward failed inside join(), so the block's gradients were discarded. "
+            "Catch such errors outside the block."
+        )
+    mine = [failed or problem is not None, whole, due, list(turns.new_pairs)]
     failures, wholes, synchronised, pairs = zip(*turns.channel.share(mine), strict=True)
-    turns.to_synchronise = set()
     turns.learn({(earlier, later) for some in pairs for earlier, later in some})
     if any(failures):
         for runtime in runtimes:
@@ -71,6 +77,7 @@ def _settle(turns: Turns, need: Need, failed: bool = False) -> None:
     # Level 1 keeps gradients whole without telling anyone; from here on all ranks must hold the same.
     for unit_id in {unit_id for some in wholes for unit_id in some}.difference(whole):
         scheduler = turns.schedulers[unit_id]
+        scheduler.unit.gradients.plan()
         scheduler.runtime.reducer.stand_by(scheduler.unit, scatter=False)
     unit_ids = sorted({unit_id for some in synchronised for unit_id in some})
     for runtime in dict.fromkeys(turns.schedulers[unit_id].runtime for unit_id in unit_ids):

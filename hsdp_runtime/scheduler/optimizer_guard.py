@@ -1,6 +1,6 @@
 """Checks around every optimizer's step. torch offers such hooks only for all optimizers at once."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -61,13 +61,14 @@ def weights_changed(params: Iterable[torch.Tensor]) -> None:
     """Call on every rank after writing shards in a way that version counters may miss."""
     for runtime in runtimes_of(params):
         runtime.residency.refresh()
+        runtime.called_directly.clear()
 
 
 def _params(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     params = _params(optimizer)
     for param in params:
         successor = param.__dict__.get(_SUCCESSOR)
@@ -76,8 +77,19 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
                 f"This optimizer was built before hsdp(): it holds the old '{successor.name}', which gets no "
                 "gradients. Build the optimizer after hsdp()."
             )
-    if not (len(args) > 1 and args[1]) and not kwargs.get("closure"):  # a closure makes its own gradients
-        require_final_gradients(params, "optimizer.step()")
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], partial(_run_closure, args[1], params), *args[2:]), kwargs
+    if callable(kwargs.get("closure")):
+        return args, kwargs | {"closure": partial(_run_closure, kwargs["closure"], params)}
+    require_final_gradients(params, "optimizer.step()")
+    return None
+
+
+def _run_closure(closure: Callable[..., Any], params: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+    """A closure makes the step's gradients, so the check comes after it."""
+    loss = closure(*args, **kwargs)
+    require_final_gradients(params, "optimizer.step()")
+    return loss
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

@@ -12,7 +12,17 @@ class Call:
     is at some tick, every call that started later is done.
     """
 
-    __slots__ = ("begun_in", "borrowed", "end", "is_replay", "previous", "replayed_in", "start", "unit")
+    __slots__ = (
+        "begun_in",
+        "borrowed",
+        "end",
+        "is_idle",
+        "is_replay",
+        "previous",
+        "replayed_in",
+        "start",
+        "unit",
+    )
 
     def __init__(self, unit: Unit, start: float, replayed_in: int, borrowed: bool) -> None:
         self.unit, self.start, self.end = unit, start, inf
@@ -20,6 +30,8 @@ class Call:
         self.replayed_in, self.is_replay = replayed_in, replayed_in != -1
         #: The weights were read from outside the unit's own call.
         self.borrowed = borrowed
+        #: The unit trains, but on this rank its outputs have no history.
+        self.is_idle = False
         #: The call that ended before this one, among those that backward will visit.
         self.previous: Call | None = None
         self.begun_in = -1

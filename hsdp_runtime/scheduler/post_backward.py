@@ -2,16 +2,16 @@
 
 from itertools import compress
 from typing import Any
+from weakref import ref
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
-from ..compat.autograd import (
-    backward_serves_all_leaves,
-    will_accumulate,
-)
+from ..compat.autograd import backward_serves_all_leaves, current_node, will_accumulate
 from ..errors import HSDPError
 from ..sharding.hooks import have_hooks, run_gradient_hooks, shield_hooks
 from ..sharding.param import ShardedParam
+from ..sharding.unit import Unit
 from .backward import Backward
 from .order import Call
 
@@ -31,6 +31,7 @@ class PostBackwardFunction(torch.autograd.Function):
         *shards: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         ctx.progress, ctx.call, ctx.params, weights = state
+        ctx.weights = list(map(ref, weights))
         ctx.set_materialize_grads(False)
         return weights
 
@@ -76,10 +77,32 @@ def connect(
     trainable = [shard.requires_grad for shard in unit.shards]
     if throwaway:
         for weight in compress(weights, trainable):
-            weight.requires_grad = True
+            torch.Tensor.requires_grad_(weight)
     elif any(trainable):
         state = (progress, call, list(compress(unit.params, trainable)), tuple(compress(weights, trainable)))
         PostBackwardFunction.apply(state, *compress(unit.shards, trainable))  # returns the same objects
+        if call.is_replay:
+            _reuse_arguments(unit, weights)
     if unit.is_parallel:
         return [param.as_parallel(weight) for param, weight in zip(unit.params, weights, strict=True)]
     return weights
+
+
+def reconnect(progress: Backward, call: Call, param: ShardedParam, weight: torch.Tensor) -> None:
+    """Give one stand-in its history, when its parameter is thawed while gathered."""
+    with torch.enable_grad():
+        PostBackwardFunction.apply((progress, call, [param], (weight,)), param.param)
+
+
+def _reuse_arguments(unit: Unit, weights: list[torch.Tensor]) -> None:
+    """A hand-written checkpoint takes the weights as arguments, and wants the gradients of those."""
+    replaying = current_node()
+    if isinstance(replaying, BackwardCFunction):
+        for node, position in replaying.next_functions:
+            call = getattr(node, "call", None)
+            if (
+                isinstance(call, Call)
+                and call.unit is unit
+                and (weight := node.weights[position]()) is not None
+            ):
+                weights[unit.params.index(node.params[position])] = weight

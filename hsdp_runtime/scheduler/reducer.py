@@ -45,7 +45,6 @@ class Reducer:
 
     def stand_by(self, unit: Unit, scatter: bool) -> None:
         """Inside `join()`, contribute to a unit's gradients where only other ranks have some."""
-        unit.gradients.plan()
         self._pack(unit)
         if scatter:
             self._scatter(unit)
@@ -146,7 +145,9 @@ class Reducer:
     def recover(self) -> None:
         """After a failed backward. Only gradients that `zero_grad()` can reach may stay."""
         self._drain()
-        if not self._turns.active:  # there, other ranks have added to our shards
+        if self._turns.active:
+            self._turns.spoiled = True
+        else:
             marked = self.placeholders.params
             self._erase(
                 {param: False for each in self._reductions() for param in each.params if param not in marked}

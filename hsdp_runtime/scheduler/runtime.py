@@ -22,6 +22,8 @@ class Runtime:
         self.backward = Backward(self.residency, self.reducer, turns)
         #: For each forward call under way, outermost first: what to undo when it ends.
         self.stack: list[list[Callable[[], None]]] = []
+        #: The submodules of each unit that ran outside its call since the last optimizer step.
+        self.called_directly: set[tuple[Unit, object]] = set()
         self.forget_order()
         self._clock = count()
         self._in_pass = False
@@ -65,6 +67,10 @@ class Runtime:
     def new_call(self, unit: Unit, borrowed: bool) -> Call:
         return Call(unit, next(self._clock), backward_id(), borrowed)
 
+    def forget_failed_pass(self) -> None:
+        """A pass whose first gather raised never came to `end_pass`."""
+        self._in_pass &= bool(self.stack)
+
     def begin_pass(self, entrance: object) -> None:
         """A pass is an outermost forward. It trusts no earlier gather, and records its own order."""
         if not self._in_pass:
@@ -82,7 +88,7 @@ class Runtime:
             if not (unit.buffers and self.backward.is_open(unit)):
                 residency.need(unit, False)
             return call
-        self._in_pass &= bool(self.stack)  # if the last pass failed before it could start
+        self.forget_failed_pass()
         self.begin_pass(entrance)
         if self.turns.active and self._last_entered is not None:
             self.turns.observe(self._last_entered, unit)

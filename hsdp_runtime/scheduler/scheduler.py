@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import Any
+from weakref import WeakMethod
 
 import torch
 
@@ -12,13 +13,13 @@ from ..compat import autograd
 from ..compat.dispatch import internal
 from ..compat.tensors import version_of
 from ..errors import HSDPError
-from ..sharding.param import own_part
+from ..sharding.param import ShardedParam, own_part
 from ..sharding.unit import Unit
 from .arguments import InputCast, tensors_in
 from .backward import Backward
 from .blank_buffers import BlankBuffers
 from .order import Call
-from .post_backward import connect
+from .post_backward import connect, reconnect
 from .runtime import Runtime
 from .saved_tensors import SavedTensorHooks, claim_checkpoint
 from .surface import Surface
@@ -44,7 +45,9 @@ class HSDPScheduler:
         self.unit, self.runtime, self.is_parent = unit, runtime, is_parent
         self.surface = Surface()
         self.blank_buffers = BlankBuffers()
-        self._called_directly: set[object] = set()
+        #: What hides the weights that an enclosing call has borrowed.
+        self._loan: Callable[[], None] | None = None
+        unit.on_thaw = WeakMethod(self._reconnect)
         runtime.turns.schedulers[unit.id] = self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPScheduler":
@@ -70,16 +73,17 @@ class HSDPScheduler:
         Unless the result is None, `post_forward` must follow, even if the call fails.
         """
         runtime, unit = self.runtime, self.unit
-        replay = autograd.in_backward()
-        # A checkpoint inside the unit replays submodules that, the first time, ran within the unit's call.
-        direct = whole or not replay or entrance in self._called_directly
-        if not whole and self.surface.is_running:
-            return None
-        if not direct:
-            self._borrow()
-            return None
-        self._called_directly.add(entrance)
+        if not whole:
+            if self.surface.is_running:
+                return None
+            # A checkpoint inside the unit replays submodules that first ran within the unit's call.
+            if autograd.in_backward() and (unit, entrance) not in runtime.called_directly:
+                self._borrow()
+                return None
+            runtime.called_directly.add((unit, entrance))
         call = runtime.begin_forward(unit, entrance)
+        # After `layer(x.to(layer.weight.dtype))` in a loop, not all layers may stay gathered.
+        self._end_loan()
         frame = Frame(call, args, kwargs)
         undo: list[Callable[[], None]] = []
         runtime.stack.append(undo)
@@ -105,6 +109,7 @@ class HSDPScheduler:
 
     def pre_method(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
         """Prepare for code that may not compute at all: nothing is gathered until it reads a weight."""
+        self.runtime.forget_failed_pass()
         self.runtime.stack.append([])
         return Frame(None, args, kwargs)
 
@@ -124,7 +129,7 @@ class HSDPScheduler:
         """Start backward's gather early. The hooks are on nodes, so the outputs stay what they are."""
         if not torch.is_grad_enabled():
             return False
-        tensors = (output,) if type(output) is torch.Tensor else tensors_in(output)
+        tensors = (output,) if type(output) is torch.Tensor else tuple(tensors_in(output))
         nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
         for node in nodes:
             metadata: Any = node.metadata
@@ -132,11 +137,14 @@ class HSDPScheduler:
                 metadata[_OUTPUT_OF] = []
                 node.register_prehook(partial(_pre_backward, metadata[_OUTPUT_OF]))
             metadata[_OUTPUT_OF].append((self.runtime.backward, call))
-        return bool(nodes)
+        call.is_idle = bool(tensors) and not nodes and any(shard.requires_grad for shard in self.unit.shards)
+        return bool(nodes) or call.is_idle
 
     def current_value(self, index: int, shard: Any) -> Any:
         """What code that reads a parameter should get: the gathered weight while the model computes."""
         runtime = self.runtime
+        if runtime.backward.is_lending and not autograd.in_backward():
+            runtime.backward.recover()
         if self.surface.weights is None:
             if not runtime.stack and not autograd.in_backward():
                 return shard
@@ -161,9 +169,19 @@ class HSDPScheduler:
         self.blank_buffers.check()
         hide = self._show(call, False)
         if runtime.stack:
-            runtime.stack[-1].append(hide)
+            self._loan = hide
+            runtime.stack[-1].append(self._end_loan)
         else:
             runtime.backward.begin(call, hide)
+
+    def _end_loan(self) -> None:
+        hide, self._loan = self._loan, None
+        if hide is not None:
+            hide()
+
+    @internal()
+    def _reconnect(self, param: ShardedParam, weight: torch.Tensor) -> None:
+        reconnect(self.runtime.backward, self.runtime.new_call(self.unit, True), param, weight)
 
     @internal()
     def _show(self, call: Call, throwaway: bool) -> Callable[[], None]:

@@ -7,6 +7,7 @@ import heapq
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
+from zlib import crc32
 
 from ..comm.host import HostChannel, Topic
 from ..errors import HSDPError
@@ -40,8 +41,8 @@ class Turns:
         self.channel = channel
         self.schedulers: WeakValueDictionary[int, HSDPScheduler] = WeakValueDictionary()
         self.active = False
-        #: Units that a synchronising backward on this rank has left for the end of the block.
-        self.to_synchronise: set[int] = set()
+        #: A backward failed on this rank, and what it had added to the others' shards cannot be taken back.
+        self.spoiled = False
         #: Pairs of units seen to run one after the other, which the ranks have not compared yet.
         self.new_pairs: set[tuple[int, int]] = set()
         self._pairs: set[tuple[int, int]] = set()
@@ -58,8 +59,9 @@ class Turns:
         stage, place = (need, place) if need <= Need.FORWARD else (Need.BACKWARD, 2**_PLACE_BITS - 1 - place)
         what = unit.id | (_REDUCES if need == Need.REDUCE else 0)
         request = stage << _STAGE_SHIFT | place << UNIT_ID_BITS + 1 | what
+        trains = crc32(bytes(unit.gradients.trainable())) if need == Need.REDUCE else 0
         while True:
-            first, last = self._exchange(request)
+            first, last = self._exchange(request, trains)
             if first >> _STAGE_SHIFT == Need.PREFETCH:
                 if need == Need.PREFETCH:
                     return first == last
@@ -78,16 +80,25 @@ class Turns:
             if stage != Need.PREFETCH:
                 self._serve(first)
 
-    def _exchange(self, request: int) -> tuple[int, int]:
-        return self.channel.extremes(Topic.INSIDE_JOIN, request)[0]
+    def _exchange(self, request: int, trains: int = 0) -> tuple[int, int]:
+        (first, last), (low, high) = self.channel.extremes(Topic.INSIDE_JOIN, request, trains)
+        # Ranks at different points of a step may have frozen different parameters, as a GAN's do.
+        if first & _REDUCES and (first != last or low != high):
+            gradients = self._scheduler(first).unit.gradients
+            gradients.plan_with(self.channel.maximum(gradients.trainable(), Topic.INSIDE_JOIN))
+        return first, last
 
-    def _serve(self, request: int) -> None:
+    def _scheduler(self, request: int) -> "HSDPScheduler":
         scheduler = self.schedulers.get(request & _REDUCES - 1)
         if scheduler is None:
             raise HSDPError(
                 "Inside join(), another rank runs a sharded model that this rank does not have. "
                 "Shard, copy and delete models on all ranks alike."
             )
+        return scheduler
+
+    def _serve(self, request: int) -> None:
+        scheduler = self._scheduler(request)
         if request & _REDUCES:
             scheduler.runtime.reducer.stand_by(scheduler.unit, scatter=True)
         else:

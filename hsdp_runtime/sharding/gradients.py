@@ -47,20 +47,33 @@ class Gradients:
         dtype = param.grad_dtype
         return dtype if dtype.is_complex else self._options.reduce_dtype or dtype
 
+    def trainable(self) -> list[int]:
+        return [param.param.requires_grad for param in self._params]
+
     def plan(self) -> list[Reduction]:
         """One reduction for each kind of trainable parameter."""
-        trainable = [param.param.requires_grad and param.grad_dtype for param in self._params]
-        if trainable != self._planned_for:
+        return self._plan([param.param.requires_grad and param.grad_dtype for param in self._params])
+
+    def plan_with(self, anywhere: list[int]) -> None:
+        """Plan for the parameters that some rank trains. Those that are frozen here go as zeros."""
+        self.arrived = {param: grad for param, grad in self.arrived.items() if param.param.requires_grad}
+        self._plan([bool(on) and param.grad_dtype for param, on in zip(self._params, anywhere, strict=True)])
+
+    def _plan(self, dtypes: list[object]) -> list[Reduction]:
+        if dtypes != self._planned_for:
             kinds: dict[object, list[ShardedParam]] = {}
-            for param, dtype in zip(self._params, trainable, strict=True):
+            for param, dtype in zip(self._params, dtypes, strict=True):
                 if dtype:
                     kinds.setdefault((dtype, bool(param.shape)), []).append(param)
             self._current = [self._reduction(params) for params in kinds.values()]
-            self.reductions = [old for old in self.reductions if not old.is_empty] + self._current
-            self._planned_for = trainable
+            holding = [old for old in self.reductions if not old.is_empty]
+            self.reductions, self._planned_for = list(dict.fromkeys(holding + self._current)), dtypes
         return self._current
 
     def _reduction(self, params: list[ShardedParam]) -> Reduction:
+        for old in self.reductions:
+            if old.params == params and old.grad_dtype == params[0].grad_dtype:
+                return old
         dtype = self._reduce_dtype(params[0])
         if not self._topology.can_reduce(dtype):
             raise HSDPError(
@@ -83,9 +96,12 @@ class Gradients:
 
     @internal("reduce_scatter")
     def start_scatter(self) -> None:
-        sizes = [reduction.start_scatter() for reduction in self.reductions if reduction.whole is not None]
-        if sizes:
-            self._traffic.issued(REDUCE_SCATTER, sum(sizes))
+        size = contents = 0
+        for reduction in self.reductions:
+            if reduction.whole is not None:
+                size, contents = size + reduction.start_scatter(), contents + 1 + reduction.checksum
+        if contents:
+            self._traffic.issued(REDUCE_SCATTER, size, contents)
 
     @internal("finish_reduce_scatter")
     def finish_scatter(self, pool: BufferPool) -> None:

@@ -115,6 +115,11 @@ class ShardedParam:
     def check(self) -> None:
         """Raise if the parameter no longer shows the shard that gets gathered."""
         param = self.param
+        if self.local.shape != self.local_shape:
+            raise HSDPError(
+                f"An operator such as nn.init.eye_ wrote all of '{self.name}' over this rank's shards. "
+                "Run it before hsdp(), or inside `with model.unsharded(writeback=True):`."
+            )
         if tensors.local_of(param) is self.local and tensors.storage_id(param) == self.wrapper_storage:
             return
         local = tensors.local_of(param)

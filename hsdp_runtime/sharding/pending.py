@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..compat.tensors import local_of, make_dtensor, version_of
+from ..compat.tensors import make_dtensor, version_of
 from ..errors import HSDPError
-from .param import ShardedParam
+from .param import ShardedParam, own_part
 
 
 class _Mark(NamedTuple):
@@ -50,19 +50,26 @@ class Placeholders:
             param.set_grad(mark.settled)
         self._marks.clear()
 
+    def first_written(self) -> ShardedParam | None:
+        """A parameter whose placeholder has been written to or replaced, if there is one."""
+        for param, mark in self._marks.items():
+            grad = param.param.grad
+            if grad is not None and (grad is not mark.placeholder or version_of(grad) != mark.version):
+                return param
+        return None
+
     def take_cleared(self) -> dict[ShardedParam, bool]:
         """Forget the placeholders that were dropped (False) or zeroed in place (True), and return them."""
         cleared = {}
         for param, mark in self._marks.items():
-            if param.param.grad is not mark.placeholder:
-                cleared[param] = False
-            elif version_of(mark.placeholder) != mark.version:
-                if local_of(mark.placeholder).reshape(-1).view(torch.uint8).any():
+            grad = param.param.grad
+            if grad is not mark.placeholder or version_of(grad) != mark.version:
+                if grad is not None and own_part(grad).reshape(-1).view(torch.uint8).any():
                     raise HSDPError(
                         f"The gradient of '{param.name}' was edited while still pending from no_sync() "
                         "or join(). Scale, clip or step only after a synchronising backward."
                     )
-                cleared[param] = True
+                cleared[param] = grad is mark.placeholder
         for param, in_place in cleared.items():
             settled = self._marks.pop(param).settled
             if in_place:

@@ -1,6 +1,7 @@
 """The gradients of one message, on their way from whole and local to sharded and averaged."""
 
 from collections.abc import Sequence
+from zlib import crc32
 
 import torch
 
@@ -28,6 +29,8 @@ class Reduction:
         shapes = tuple(param.shape for param in params)
         self.layout, self._copies = message_format(shapes, dtype, rows, True, topology.accelerator)
         self.grad_dtype = params[0].grad_dtype
+        #: Equal on ranks whose messages carry the same parameters.
+        self.checksum = crc32(" ".join(param.name for param in params).encode())
         #: Which gradients this rank has contributed to. If all, it need not read the flags.
         self.produced = [False] * len(params)
         self.whole: torch.Tensor | None = None

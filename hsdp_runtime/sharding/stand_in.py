@@ -10,7 +10,7 @@ from .param import LINK, ShardedParam
 
 
 class GatheredWeight(torch.Tensor):
-    """It computes as a plain tensor, and shares the parameter's attributes and `.grad`."""
+    """It computes as a plain tensor, and shares the parameter's attributes, `.grad` and `requires_grad`."""
 
     __torch_function__ = nn.Parameter.__torch_function__  # the one that does nothing
 
@@ -37,6 +37,21 @@ class GatheredWeight(torch.Tensor):
     def grad(self, value: torch.Tensor | None) -> None:
         self.sharded.param.grad = value
 
+    def requires_grad_(self, mode: bool = True) -> "GatheredWeight":
+        sharded = self.sharded
+        sharded.param.requires_grad_(mode)
+        if not mode:
+            self.detach_()
+        elif not self.requires_grad and (unit := sharded.unit()) and (reconnect := unit.on_thaw()):
+            reconnect(sharded, self)
+        return self
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(bool(value))
+        else:
+            super().__setattr__(name, value)
+
 
 def make_stand_ins(
     params: Sequence[ShardedParam], starts: Sequence[int], buffer: torch.Tensor
@@ -46,6 +61,6 @@ def make_stand_ins(
     for param, start in zip(params, starts, strict=True):
         weight = param.counter.detach()
         weight.data = buffer.as_strided(param.shape, param.stride, start)  # keeps the version counter
-        weight.__class__, weight.__dict__ = GatheredWeight, param.attributes
+        weight.__dict__, weight.__class__ = param.attributes, GatheredWeight
         weights.append(weight)
     return weights

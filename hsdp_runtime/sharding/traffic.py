@@ -24,10 +24,11 @@ class Traffic:
         self.wait_seconds = 0.0
         self.peak_resident_bytes = 0
 
-    def issued(self, kind: str, message_bytes: int) -> None:
+    def issued(self, kind: str, message_bytes: int, contents: int = 0) -> None:
+        """`contents` tells apart the messages of one unit that carry different parameters."""
         self.counts[kind] += 1
         self.bytes[kind] += message_bytes
-        self._channel.log(self._labels[kind], len(KINDS) * self.unit_id + KINDS.index(kind))
+        self._channel.log(self._labels[kind], len(KINDS) * self.unit_id + KINDS.index(kind) + contents)
 
     def wait(self, kind: str, transfer: Transfer) -> None:
         start = perf_counter()

@@ -1,9 +1,9 @@
 """A unit's weights, and whether they are gathered. When that happens is the scheduler's business."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import ref
+from weakref import WeakMethod, ref
 
 import torch
 from torch.autograd.graph import increment_version
@@ -15,6 +15,7 @@ from ..errors import HSDPError
 from ..options import Options, ShardLevel
 from .bucket import Bucket, Gather, Named, split_into_buckets
 from .gradients import Gradients
+from .param import ShardedParam
 from .pool import BufferPool
 from .stand_in import make_stand_ins
 from .traffic import GATHER, Traffic
@@ -27,6 +28,9 @@ class Unit:
 
     Freeing only drops references, so whoever keeps a view of a weight keeps its bytes.
     """
+
+    #: Set by the scheduler: what gives a stand-in its history, when its parameter is thawed while gathered.
+    on_thaw: WeakMethod[Callable[[ShardedParam, torch.Tensor], None]]
 
     def __init__(
         self,
@@ -74,7 +78,7 @@ class Unit:
             setattr(twin, name, copy.deepcopy(getattr(self, name), memo))
         twin._copies_made = 0
         self._copies_made += 1
-        # Derived, not counted, so that a copy made on one rank alone leaves later ids equal.
+        # Derived, not counted, so that a copy made on one rank alone leaves the ids of other models equal.
         twin._start_life(self.name, hash((self.id, self._copies_made)) % 2**UNIT_ID_BITS)
         return twin
 

@@ -77,6 +77,28 @@ def unit_hands_back_its_input_on_one_rank(t):
 
 
 @loop
+def units_leave_no_graph_on_one_rank(t):
+    class Idle(Layer):
+        def forward(self, x):
+            return x.detach() if dist.get_rank() == 0 else super().forward(x.detach())
+
+    return t.fit(t.net(Idle, lambda layers, x: sum(layer(x) for layer in layers), depth=2))
+
+
+@loop
+def first_units_leave_no_graph_on_one_rank(t):
+    class Idle(Layer):
+        def forward(self, x):
+            return x if dist.get_rank() == 0 else super().forward(x)
+
+    model = Net(Idle)
+    model.layers[2] = Layer()
+    model.first.requires_grad_(False)
+    model.last.requires_grad_(False)
+    return t.fit(t.shard(model, units=list(model.layers)))
+
+
+@loop
 def sparse_embedding(t):
     model = Net()
     model.first = nn.Embedding(7, WIDTH, sparse=True)
@@ -235,6 +257,27 @@ def weights_kept_by_a_custom_function(t):
 
 
 @loop
+def hand_written_checkpoint_with_weights_as_arguments(t):
+    class Replaying(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, run, x, *params):
+            ctx.run, ctx.x, ctx.params = run, x.detach(), params
+            return run(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                y = ctx.run(ctx.x.requires_grad_())
+            return None, *torch.autograd.grad(y, (ctx.x, *ctx.params), grad)
+
+    class Diffusing(Layer):
+        def forward(self, x):
+            return x + Replaying.apply(self.branch, x, *self.parameters())
+
+    return t.fit(t.net(Diffusing))
+
+
+@loop
 def parent_reads_a_childs_weights(t):
     def run(layers, x):
         x = layers[1](layers[0](x))
@@ -312,6 +355,20 @@ def whole_step_inside_a_method(t):
     model = t.shard(Stepping())
     model.two_steps(data(0), sgd(model))
     return weights(model)
+
+
+@loop
+def freezing_inside_a_method(t):
+    class Adversarial(Net):
+        def both_losses(self, x):
+            for param in (*self.last.parameters(), *self.layers[1].parameters()):
+                param.requires_grad = False
+            fooling = loss_of(self.last(self.layers[1](self.first(x))))
+            self.requires_grad_(True)
+            return fooling + loss_of(self.last(self.layers[1](x)))
+
+    model = t.shard(Adversarial())
+    return t.fit(model, lambda step: model.both_losses(data(step)).backward())
 
 
 # Mixes of forwards and backwards
@@ -448,6 +505,11 @@ def state_loaded_from_an_unsharded_model(t):
     model.layers[0].load_state_dict(model.layers[1].state_dict(), assign=t.sharded)
     model.to("cpu").float().layers[2].to("cpu")
     return t.fit(model)
+
+
+@loop
+def second_model_of_the_first_ones_class(t):
+    return t.fit(t.shard(type(t.net())().double().float()))
 
 
 @loop
@@ -595,6 +657,33 @@ def join_with_uneven_accumulation(t):
                 loss_of(model(data(10 * step + micro))).backward()
         if count:
             loss_of(model(data(step + 50))).backward()
+
+    return joined_fit(t, model, body)
+
+
+@loop
+def join_whose_backwards_are_all_in_no_sync(t):
+    model = t.net()
+
+    def body(step):
+        with t.no_sync(model):
+            for micro in range(1 + dist.get_rank() % 2):
+                loss_of(model(data(10 * step + micro))).backward()
+
+    return joined_fit(t, model, body)
+
+
+@loop
+def join_with_freezing_that_differs(t):
+    model = t.net()
+
+    def body(step):
+        for micro in range(1 + dist.get_rank() % 2):
+            layer = model.layers[1]
+            frozen = (layer.norm.weight, layer.norm.bias, layer.expand.weight)[(dist.get_rank() + micro) % 3]
+            frozen.requires_grad_(False)
+            loss_of(model(data(10 * step + micro))).backward()
+            frozen.requires_grad_(True)
 
     return joined_fit(t, model, body)
 

@@ -14,9 +14,9 @@ from hsdp_runtime.scheduler.entrances import schedulers_in
 
 def census():
     gc.collect()
-    objects = gc.get_objects()
-    storages = [item.untyped_storage() for item in objects if type(item) is torch.Tensor]
-    return len(objects), sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    storages = [item.untyped_storage() for item in gc.get_objects() if type(item) is torch.Tensor]
+    # Counted second: a storage's Python object is made when first asked for, and then stays.
+    return len(gc.get_objects()), sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 @on_ranks(2, limit=300)

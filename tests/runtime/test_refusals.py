@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import pickle
+from contextlib import suppress
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.utils.checkpoint import checkpoint
 from training import Layer, Net, data, gradients, loss_of, make_mesh, sgd, weights
 
 from hsdp_runtime import HSDPError, HSDPModule, clip_grad_norm_, hsdp
@@ -52,6 +54,7 @@ def test_wrong_options_on_one_rank_or_all():
 def test_wrong_meshes():
     assert_refused(Net(), dist.group.WORLD, "must be a DeviceMesh")
     assert_refused(Net(), init_device_mesh("cpu", (1, 1, 2)), "3 dimensions")
+    assert_refused(Net(), DeviceMesh("cpu", [1, 0]), "must ascend")
     first_only = DeviceMesh("cpu", [0])
     if dist.get_rank():
         assert_refused(Net(), first_only, "Rank 1 is not in")
@@ -84,6 +87,7 @@ def test_models_that_cannot_be_sharded():
         "'first.weight' already has a gradient": lambda model: model(data(0)).sum().backward(),
         "share memory": lambda model: setattr(model.last.weight, "data", model.first.weight.data),
         "not a plain dense": lambda model: setattr(model, "edges", nn.Parameter(torch.eye(2).to_sparse())),
+        "'last' is a TorchScript": lambda model: model.add_module("last", torch.jit.script(model.last)),
         "Net.join would clash": lambda model: model.add_module("join", nn.Linear(2, 2)),
     }
     for message, change in changes.items():
@@ -118,7 +122,11 @@ def test_pending_gradients_cannot_be_used_but_are_kept(level):
     twin, optimizer = copy.deepcopy(model), sgd(model)
     with model.no_sync():
         loss_of(model(data(0))).backward()
-    for use in (optimizer.step, lambda: clip_grad_norm_(model.parameters(), 1.0)):
+    for use in (
+        optimizer.step,
+        lambda: optimizer.step(lambda: None),
+        lambda: clip_grad_norm_(model.parameters(), 1.0),
+    ):
         with pytest.raises(HSDPError, match="pending from no_sync"):
             use()
     loss_of(model(data(1))).backward()
@@ -134,6 +142,39 @@ def test_pending_gradients_cannot_be_used_but_are_kept(level):
     before = weights(model)
     optimizer.step()
     torch.testing.assert_close(weights(model), before)
+
+
+@on_ranks(2)
+def test_pending_gradients_cannot_be_replaced_or_added_to():
+    model = hsdp(Net(), make_mesh())
+    twin, weight = copy.deepcopy(model), model.last.weight
+    with model.no_sync():
+        loss_of(model(data(0))).backward()
+    weight.grad = weight.grad / 2
+    with pytest.raises(HSDPError, match=r"'last\.weight' was edited while still pending"):
+        model(data(1))
+    model.zero_grad()
+    with model.no_sync():
+        loss_of(model(data(0))).backward()
+    with pytest.raises(HSDPError, match=r"term on the DTensor 'last\.weight'"):
+        (loss_of(model(data(1))) + weight.full_tensor().sum()).backward()
+    for each in (model, twin):
+        loss_of(each(data(2))).backward()
+    torch.testing.assert_close(gradients(model), gradients(twin), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_an_initialiser_that_overruns_the_shard():
+    model = hsdp(Net(), make_mesh())
+    try:
+        nn.init.eye_(model.first.weight)
+        model(data(0))
+    except HSDPError as error:
+        assert "wrote all of 'first.weight'" in str(error)
+    except (RuntimeError, NotImplementedError):  # some releases of torch refuse it themselves
+        model(data(0))
+    else:
+        assert torch.equal(model.first.weight.full_tensor(), torch.eye(5))
 
 
 @on_ranks(2)
@@ -200,6 +241,48 @@ def test_ranks_that_diverge_outside_join_all_raise_and_can_go_on(collectives):
     order.sort()
     loss_of(model(data(0))).backward()
     assert all(param.grad is not None for param in model.parameters())
+
+
+@on_ranks(2)
+def test_ranks_that_freeze_different_parameters_of_one_size():
+    model = hsdp(Net(), make_mesh())
+    list(model.layers[1].norm.parameters())[dist.get_rank()].requires_grad_(False)
+    with pytest.raises(HSDPError, match="froze different parameters"):
+        loss_of(model(data(0))).backward()
+
+
+@on_ranks(2)
+def test_parameters_are_shards_again_after_a_failed_replay():
+    class Fragile(Layer):
+        def forward(self, x):
+            return checkpoint(self.replayed, x, use_reentrant=True)
+
+        def replayed(self, x):
+            y = self.branch(x)
+            if y.requires_grad:
+                raise MemoryError
+            return y
+
+    model = hsdp(Net(Fragile), make_mesh())
+    before = list(model.parameters())
+    with pytest.raises(MemoryError):
+        loss_of(model(data(0))).backward()
+    assert all(old is new for old, new in zip(before, model.parameters(), strict=True))
+
+
+@on_ranks(2)
+def test_a_failed_backward_that_is_caught_inside_join_spoils_the_block():
+    def explode(grad):
+        raise MemoryError
+
+    model = hsdp(Net(), make_mesh())
+    with pytest.raises(HSDPError, match="gradients were discarded"), model.join():
+        x = data(0).requires_grad_()
+        if dist.get_rank():
+            x.register_hook(explode)
+        with suppress(MemoryError):
+            loss_of(model(x)).backward()
+    assert all(param.grad is None for param in model.parameters())
 
 
 @on_ranks(2, backend_timeout=3)

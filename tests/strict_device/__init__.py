@@ -12,8 +12,6 @@ Tensors from `host_empty` count as host memory, and all others as device memory.
 dispatch modes go unseen, except for `Tensor.copy_`.
 """
 
-import importlib
-import importlib.util
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
@@ -21,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from hsdp_runtime.comm import accelerator
+from hsdp_runtime.sharding.pool import BufferPool
 
 from .collectives import Collectives
 from .device import Entry, StrictDevice
@@ -28,8 +27,6 @@ from .memory import DeviceError
 from .operators import OperatorWatcher, watched_copy, watched_foreach_copy
 
 __all__ = ["DeviceError", "Entry", "StrictDevice", "strict_device"]
-
-POOL_MODULE = "hsdp_runtime.sharding.pool"
 
 
 @contextmanager
@@ -67,10 +64,7 @@ def strict_device(skip_wait=None, watch_compute=True):
 
 
 def _pool_replacements(device):
-    if importlib.util.find_spec(POOL_MODULE) is None:
-        return []
-    pool_class = importlib.import_module(POOL_MODULE).BufferPool
-    real_take, real_give_back = pool_class.take, pool_class.give_back
+    real_take, real_give_back = BufferPool.take, BufferPool.give_back
 
     def take(pool, *args, **kwargs):
         buffer = real_take(pool, *args, **kwargs)
@@ -84,4 +78,4 @@ def _pool_replacements(device):
             device.poison(buffer)
         return kept
 
-    return [(pool_class, "take", take), (pool_class, "give_back", give_back)]
+    return [(BufferPool, "take", take), (BufferPool, "give_back", give_back)]
