@@ -144,7 +144,7 @@ def _exporter(base: type[nn.Module], method: Callable[..., Any]) -> Callable[...
 
 
 @cache
-def sharded_class(base: type) -> type[HSDPModule]:
+def sharded_class(base: type[nn.Module]) -> type[HSDPModule]:
     """It keeps the name of `base`, by which libraries such as transformers look a model's class up."""
     if issubclass(base, HSDPModule):
         return base

@@ -46,6 +46,17 @@ def test_the_kind_of_backward_shows():
     )
 
 
+def test_the_running_node_shows():
+    seen = []
+
+    class Watched(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: seen.append(autograd.current_node() is ctx))
+
+    Watched.apply(torch.ones((), requires_grad=True)).backward()
+    assert (seen, autograd.current_node()) == ([True], None)
+
+
 def test_a_failed_backward_drops_its_callbacks_uncalled():
     calls, refs = [], []
 

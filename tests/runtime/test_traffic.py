@@ -102,6 +102,14 @@ def test_units_whose_inputs_need_no_gradient_are_reduced_and_freed_on_time():
     assert peak <= 2
 
 
+@on_ranks(2)
+def test_a_parent_that_looks_at_each_layers_weight_keeps_few_resident():
+    model = Net(run=each(lambda layer, x: layer(x.to(layer.expand.weight.dtype))), depth=DEPTH)
+    gathers, reductions, peak = measured_step(hsdp(model, make_mesh()))
+    assert (max(gathers), reductions) == (2, [1] * DEPTH)
+    assert peak <= 3
+
+
 @on_ranks(4)
 def test_the_levels_differ_as_documented():
     mesh = make_mesh(2, 2)
