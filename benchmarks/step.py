@@ -13,6 +13,7 @@ parts:
   join      the cost of join() when all ranks take the same path
   memory    a rank's peak memory
   host      the runtime's own cost, in one CPU process whose collectives do nothing
+  profile   that cost, stage by stage
   scaling   that cost with ten times the layers, and on 8, 64 and 1,024 ranks
 """
 
@@ -32,13 +33,14 @@ import step_report as report
 import torch
 import torch.distributed as dist
 from step_measure import Case, Measure, Steps, on_cpu_ranks, peak_bytes, time_steps
+from step_profile import profile_stages
 from step_workloads import FSDP1, FSDP2, JOINED, OURS, STANDARD, UNSHARDED, WORKLOADS, Workload
 
 from hsdp_runtime import has_native_copies
 from hsdp_runtime.comm.mesh import default_mesh
 
 # Those that need one process come last, so that under torchrun no rank has to wait for them.
-PARTS = ("time", "levels", "mesh", "join", "memory", "host", "scaling")
+PARTS = ("time", "levels", "mesh", "join", "memory", "host", "profile", "scaling")
 PICTURE = Path(__file__).parent.parent / "docs" / "performance.png"
 PEERS = (UNSHARDED, FSDP2, FSDP1)
 Rows = Iterator[dict[str, str]]
@@ -103,6 +105,14 @@ class Benchmark:
 
     def host(self) -> Rows:
         yield from self._host_row(self._workload("host"), ranks=8, updates=True)
+
+    def profile(self) -> Rows:
+        if self.rank == 0:
+            workload = self._workload("host")
+            case = Case(workload, (OURS,), self.options.level, (8,), fake=True, updates=False)
+            stages = on_cpu_ranks(profile_stages, case)
+            for stage, seconds in sorted(stages.items(), key=lambda entry: -entry[1]):
+                yield {"stage": stage, "share": f"{seconds / sum(stages.values()):.0%}"}
 
     def scaling(self) -> Rows:
         base = self._workload("host", brief=True)
