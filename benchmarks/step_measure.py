@@ -62,7 +62,9 @@ def time_steps(case: Case, device_type: str) -> Steps:
 
     steps: Steps = {name: [] for name in trainers}
     losses = {}
-    for _ in range(WARM_UP_ROUNDS + case.workload.rounds):
+    for index in range(WARM_UP_ROUNDS + case.workload.rounds):
+        if case.fake and index == WARM_UP_ROUNDS:
+            gc.freeze()  # or a scan of all the models falls to the same runtime in every round
         for name, trainer in trainers.items():
             dist.barrier()
             start = now()

@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ..comm import accelerator
-from ..comm.collectives import PointToPointGroup, group_for
-from ..comm.mesh import current_device
+from ..comm.collectives import Group, PointToPointGroup
+from ..comm.mesh import Topology, current_device
 from ..errors import HSDPError
 from .peers import is_launched, scoped
 
@@ -28,8 +27,9 @@ class Site:
         backend = dist.get_default_backend_for_device(self.device.type)
         dist.init_process_group(backend, store=scoped(store, name), rank=self.rank, world_size=self.size)
         self._meshes: dict[tuple[int, ...], DeviceMesh] = {}
-        everyone = self.mesh((self.size,)).get_group()
-        self.group = group_for(everyone, accelerator.for_device(self.device), [])
+        everyone = self.mesh((self.size,))
+        # A device's collectives can be checked even where the host channel does not open.
+        self.group = Topology(everyone).shard if self.device.type == "cpu" else Group(everyone.get_group())
 
     def mesh(self, shape: tuple[int, ...]) -> DeviceMesh:
         """Made once, as each communicator holds device memory."""

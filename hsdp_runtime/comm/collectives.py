@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from .accelerator import Accelerator
-from .host import waited_in_vain
+from .host import HostChannel, waited_in_vain
 
 # torch 2.13 renamed both.
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -87,7 +87,15 @@ class Group:
 
 
 class PointToPointGroup(Group):
-    """gloo's own gather and reduce-scatter copy through temporaries; sends straight into place do not."""
+    """gloo's own gather and reduce-scatter copy through temporaries; sends straight into place do not.
+
+    They go over the host channel, whose network thread does not stall them.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup, channel: HostChannel) -> None:
+        super().__init__(process_group, channel.orphans)
+        self._link = channel.group
+        self._addresses = [channel.ranks.index(rank) for rank in dist.get_process_group_ranks(process_group)]
 
     def all_gather(self, message: torch.Tensor, mine: torch.Tensor) -> Transfer:
         rows = message.view(self.size, -1).unbind()
@@ -110,10 +118,12 @@ class PointToPointGroup(Group):
     ) -> list[Any]:
         # gloo aborts the process on a message of the wrong size, so the size is part of the tag.
         tag = 2**30 + 2 * (incoming[0].nbytes % (2**29 - 3)) + kind
-        group, peers = self.process_group, self._peers()
+        link, addresses, peers = self._link, self._addresses, self._peers()
         try:
-            works = [group.recv([buffer], peer, tag) for peer, buffer in zip(peers, incoming, strict=True)]
-            return works + [group.send([outgoing[peer]], peer, tag) for peer in peers]
+            works = [
+                link.recv([into], addresses[peer], tag) for peer, into in zip(peers, incoming, strict=True)
+            ]
+            return works + [link.send([outgoing[peer]], addresses[peer], tag) for peer in peers]
         except RuntimeError as error:
             return [_Refused(error)]
 
@@ -128,10 +138,12 @@ class _Refused:
         raise self._error
 
 
-def group_for(process_group: dist.ProcessGroup, device: Accelerator, orphans: list[Any]) -> Group:
+def group_for(process_group: dist.ProcessGroup, device: Accelerator, channel: HostChannel) -> Group:
     standard = os.environ.get("HSDP_STANDARD_COLLECTIVES", "0") not in ("", "0")
     on_gloo = not device.asynchronous and "gloo" in dist.get_backend_config(process_group)
-    return (PointToPointGroup if on_gloo and not standard else Group)(process_group, orphans)
+    if on_gloo and not standard:
+        return PointToPointGroup(process_group, channel)
+    return Group(process_group, channel.orphans)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

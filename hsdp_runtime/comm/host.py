@@ -1,10 +1,11 @@
 """Agreement between the ranks of a mesh, on the host, so that it never waits for a device."""
 
 import json
+import os
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -39,7 +40,7 @@ class HostChannel:
     """
 
     def __init__(self, ranks: Sequence[int], group: Any) -> None:
-        self.ranks, self._group = list(ranks), group
+        self.ranks, self.group = list(ranks), group
         self.units_made = 0
         #: Kept here for the scheduler, whose `join()` covers every model on these ranks.
         self.turns: Any = None
@@ -54,7 +55,7 @@ class HostChannel:
 
     def extremes(self, topic: Topic, *values: int) -> list[tuple[int, int]]:
         """The least and the greatest of each value over the ranks."""
-        if self._group is None:
+        if self.group is None:
             return [(value, value) for value in values]
         mine = [topic, *values, *[0] * (_VALUES - len(values))]
         lowest = self._minimum([*mine, *(-value for value in mine)], topic)
@@ -73,7 +74,7 @@ class HostChannel:
         ((shortest, longest),) = self.extremes(topic, len(values))
         if shortest != longest:
             raise HSDPError(f"Ranks are {_describe(topic)} for different models. {JOIN_REMEDY}")
-        if self._group is None or not values:
+        if self.group is None or not values:
             return values
         return [-value for value in self._minimum([-value for value in values], topic)]
 
@@ -81,12 +82,12 @@ class HostChannel:
         """Every rank's JSON-ready `data`, in the order of `ranks`."""
         text = json.dumps(data).encode()
         ((_, length),) = self.extremes(Topic.SHARING_DATA, len(text))
-        if self._group is None:
+        if self.group is None:
             return [json.loads(text) for _ in self.ranks]
         mine = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
         parts = [torch.empty_like(mine) for _ in self.ranks]
         with self._waiting(Topic.SHARING_DATA):
-            self._group.allgather([parts], [mine]).wait()
+            self.group.allgather([parts], [mine]).wait()
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
     def log(self, collective: str, code: int) -> None:
@@ -131,13 +132,13 @@ class HostChannel:
 
     def _minimum(self, values: list[int], topic: Topic) -> list[int]:
         """Each round doubles the ranks heard from. gloo's all-reduce takes a step for every rank."""
-        size, rank, distance = len(self.ranks), self._group.rank(), 1
+        size, rank, distance = len(self.ranks), self.group.rank(), 1
         while distance < size:
             mine = torch.tensor(values, dtype=torch.int64, device="cpu")
             theirs = torch.empty_like(mine)
             with self._waiting(topic):
-                receiving = self._group.recv([theirs], (rank - distance) % size, len(values))
-                self._group.send([mine], (rank + distance) % size, len(values)).wait()
+                receiving = self.group.recv([theirs], (rank - distance) % size, len(values))
+                self.group.send([mine], (rank + distance) % size, len(values)).wait()
                 receiving.wait()
             values, distance = list(map(min, values, theirs.tolist())), 2 * distance
         return values
@@ -147,7 +148,7 @@ class HostChannel:
         try:
             yield
         except RuntimeError as error:
-            hang_up(self._group)  # only a dead rank's neighbours notice; the others wait for this one
+            hang_up(self.group)  # only a dead rank's neighbours notice; the others wait for this one
             last = f", after {self._log[-1]}" if self._log else ""
             raise waited_in_vain(f"the other ranks while {_describe(topic)}{last}") from error
 
@@ -175,6 +176,26 @@ def host_channel(ranks: Sequence[int], like: dist.ProcessGroup, device: torch.de
         group = None
         if len(members) > 1 and dist.get_backend(like) != "fake":
             name = f"hsdp/{members[0]}/{zlib.crc32(repr(members).encode())}"
-            group = open_host_group(name, members.index(dist.get_rank()), len(members), like, device)
+            with _new_threads_give_way():
+                group = open_host_group(name, members.index(dist.get_rank()), len(members), like, device)
         known[members] = HostChannel(members, group)
     return known[members]
+
+
+@contextmanager
+def _new_threads_give_way() -> Iterator[None]:
+    """Threads started inside inherit Linux's batch policy, under which waking up preempts no other thread.
+
+    gloo's network thread spins on a lock that a sender holds. With no core to spare, it would preempt that
+    sender and then spin for a whole time slice.
+    """
+    changed = False
+    with suppress(AttributeError, OSError):  # another system, or a sandbox that forbids it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

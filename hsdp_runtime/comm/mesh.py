@@ -39,7 +39,7 @@ class Topology:
         ranks = mesh.mesh.flatten().tolist()
         self.first_rank: int = ranks[0]
         self.channel = host_channel(ranks, groups[-1], self.device)
-        self.shard = group_for(groups[-1], self.accelerator, self.channel.orphans)
+        self.shard = group_for(groups[-1], self.accelerator, self.channel)
         self.replicate = Group(groups[0] if mesh.ndim == 2 else None, self.channel.orphans)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Topology":

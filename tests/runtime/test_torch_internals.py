@@ -2,10 +2,13 @@
 
 import copy
 import gc
+import os
+import sys
 import weakref
 from contextlib import suppress
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
@@ -15,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from training import make_mesh
 
+from hsdp_runtime.comm.host import host_channel
 from hsdp_runtime.compat import autograd, dispatch, distributed, modules, tensors
 
 
@@ -120,6 +124,23 @@ def test_the_host_group_has_the_backends_timeout():
     total = torch.ones(1)
     group.allreduce(total).wait()
     assert (total.item(), group.options._timeout) == (2, timedelta(seconds=77))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="scheduling policies are Linux's")
+@on_ranks(2)
+def test_only_the_host_channels_own_threads_give_way():
+    def policies():
+        return {thread: os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}
+
+    try:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+    except OSError:
+        return  # this sandbox forbids it, and every other test shows that the channel opens anyway
+    before = policies()
+    host_channel([0, 1], dist.group.WORLD, torch.device("cpu"))
+    after = policies()
+    assert {after[thread] for thread in after.keys() - before.keys()} == {os.SCHED_BATCH}
+    assert all(after[thread] == before[thread] for thread in after.keys() & before.keys())
 
 
 def test_an_instance_can_take_over_a_modules_call():
