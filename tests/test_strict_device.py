@@ -1,14 +1,10 @@
 """The stand-in device lets correct programs through and catches each kind of race."""
 
-import sys
-import types
-from importlib.machinery import ModuleSpec
-
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from strict_device import POOL_MODULE, DeviceError, strict_device
+from strict_device import DeviceError, strict_device
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.utils._python_dispatch import _disable_current_modes
@@ -16,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from hsdp_runtime.comm import accelerator
 from hsdp_runtime.sharding.copies import Copies
 from hsdp_runtime.sharding.layout import Layout
+from hsdp_runtime.sharding.pool import BufferPool
 
 CPU = torch.device("cpu")
 
@@ -302,26 +299,17 @@ def test_buffers_start_poisoned_and_are_counted_while_any_view_lives():
         assert (device.device_bytes, device.peak_device_bytes, device.host_bytes) == (0, 0, 0)
 
 
-def test_pooled_buffers_are_poisoned_and_must_be_idle(monkeypatch):
-    class BufferPool:
-        def take(self, numel, dtype):
-            return torch.ones(numel, dtype=dtype)
-
-        def give_back(self, buffer):
-            return buffer.numel() < 3
-
-    module = types.ModuleType(POOL_MODULE)
-    module.BufferPool, module.__spec__ = BufferPool, ModuleSpec(POOL_MODULE, None)
-    monkeypatch.setitem(sys.modules, POOL_MODULE, module)
+def test_pooled_buffers_are_poisoned_and_must_be_idle():
     with strict_device() as device:
-        pool, host = BufferPool(), device.host_empty(2, torch.float32)
-        kept, dropped = pool.take(2, torch.float32), pool.take(3, torch.float32)
+        pool, host = BufferPool(device), device.host_empty(2, torch.float32)
+        kept, viewed = pool.take(2, torch.float32).fill_(1), pool.take(3, torch.float32).fill_(1)
+        view = viewed[1:]
         done = transfer(device, host, kept)
         with pytest.raises(DeviceError, match="still in flight"):
             pool.give_back(kept)
         device.wait(done)
         assert pool.give_back(kept) and poisoned(kept)
-        assert not pool.give_back(dropped) and dropped.tolist() == [1, 1, 1]
+        assert not pool.give_back(viewed) and view.tolist() == [1, 1]
 
 
 def test_host_reads_of_device_values_are_counted():

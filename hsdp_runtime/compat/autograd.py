@@ -8,6 +8,7 @@ import torch
 
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 HookTable = Callable[[torch.Tensor], dict[int, Callable[..., Any]] | None]
+_CLAIMED = "hsdp_runtime.claimed"
 
 #: The running backward's id, or -1 outside backward. A reentrant checkpoint's backward has its own.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -37,10 +38,14 @@ def is_recomputation(hooks: SavedTensorHooks | None) -> bool:
     return hooks is not None and getattr(hooks[1], "__qualname__", "").startswith("_recomputation_hook.")
 
 
-def is_checkpoint(hooks: SavedTensorHooks | None) -> bool:
-    """Whether `hooks` are a non-reentrant checkpoint's, in its first pass or its replay."""
+def claim_checkpoint(hooks: SavedTensorHooks | None) -> bool:
+    """True for the first to ask, if `hooks` are a non-reentrant checkpoint's, in its first pass or replay."""
     owners = ("_checkpoint_hook.", "_recomputation_hook.")
-    return hooks is not None and getattr(hooks[1], "__qualname__", "").startswith(owners)
+    if hooks is None or not getattr(hooks[1], "__qualname__", "").startswith(owners):
+        return False
+    marks = vars(hooks[1])  # each pass of each checkpoint has functions of its own
+    is_first, marks[_CLAIMED] = _CLAIMED not in marks, True
+    return is_first
 
 
 def in_custom_function() -> bool:

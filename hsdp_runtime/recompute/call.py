@@ -11,7 +11,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from ..compat.autograd import SavedTensorHooks, enclosing_saved_tensor_hooks
+from ..compat.autograd import SavedTensorHooks, claim_checkpoint, enclosing_saved_tensor_hooks
 from ..compat.checkpointing import is_weight, storages, tensors_in
 from .ledger import Choice, Cost, Holding
 from .saved import Saved, Tally
@@ -69,6 +69,7 @@ class CheckpointedCall(Holding):
     def __init__(self, layer: "Layer", choice: Choice, measure: bool = False) -> None:
         super().__init__(layer.account, choice)
         self.layer, self.measure = layer, measure
+        self.watches_saves = measure or choice != "full"
         self.recorder = (
             Recorder(layer.config.op_policy, measure) if measure or choice == "selective" else None
         )
@@ -165,7 +166,7 @@ class CheckpointedCall(Holding):
         if self.arguments is None:
             return self._replay()
         (args, kwargs), self.arguments = self.arguments, None
-        if self.choice == "full" and not self.measure:
+        if not self.watches_saves:
             return self.layer.forward(*args, **kwargs)
         tickets = enclosing_saved_tensor_hooks()
         hooks = saved_tensors_hooks(partial(self._pack, tickets=tickets), self._unpack)
@@ -195,6 +196,10 @@ class CheckpointedCall(Holding):
     def _replay(self) -> None:
         self.layer.count_replay()
         self.note_backward()
+        if (
+            self.watches_saves
+        ):  # our hooks hid the checkpoint from the units inside, which must save alike now
+            claim_checkpoint(enclosing_saved_tensor_hooks())
         with ExitStack() as stack:
             if self.spent and self.results:
                 stack.callback(self.results.clear)

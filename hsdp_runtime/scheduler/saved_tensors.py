@@ -6,22 +6,12 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..compat.autograd import SavedTensorHooks as Hooks
-from ..compat.autograd import in_backward, is_checkpoint
+from ..compat.autograd import in_backward
 from ..compat.dispatch import count_modes, hidden_from_modes, internal
 from ..compat.tensors import Spec, local_of, make_dtensor, spec_of, storage_id, version_of
 from ..errors import HSDPError
 from .order import Call
 from .runtime import Runtime
-
-_CLAIMED = "hsdp_runtime.has_a_unit"
-
-
-def claim_checkpoint(hooks: Hooks | None) -> bool:
-    """True for the first unit to ask within one pass of a non-reentrant checkpoint."""
-    if hooks is None or not is_checkpoint(hooks) or _CLAIMED in vars(hooks[1]):
-        return False
-    vars(hooks[1])[_CLAIMED] = True  # each pass of each checkpoint has functions of its own
-    return True
 
 
 class _SavedWeight:

@@ -21,7 +21,7 @@ from .blank_buffers import BlankBuffers
 from .order import Call
 from .post_backward import connect, reconnect
 from .runtime import Runtime
-from .saved_tensors import SavedTensorHooks, claim_checkpoint
+from .saved_tensors import SavedTensorHooks
 from .surface import Surface
 
 _OUTPUT_OF = "hsdp_runtime.output_of"
@@ -92,7 +92,7 @@ class HSDPScheduler:
             builds_graph = whole and torch.is_grad_enabled()
             outer = autograd.enclosing_saved_tensor_hooks()
             # A checkpoint keeps no weights itself, and its replay may as well keep those of one unit.
-            is_first = builds_graph and claim_checkpoint(outer)
+            is_first = builds_graph and autograd.claim_checkpoint(outer)
             undo.append(self._show(call, is_first and autograd.is_recomputation(outer)))
             if unit.options.param_dtype and unit.options.cast_inputs:
                 frame.cast = InputCast(unit.options.param_dtype)

@@ -56,6 +56,17 @@ def test_gradients_match_in_every_mode(name, level):
 
 
 @on_ranks(2)
+def test_layers_that_hold_several_units_match_in_every_mode():
+    plain = Decoder()
+    for mode in MODES:
+        model = copy.deepcopy(plain)
+        units = [part for layer in model.layers for part in (layer.attn, layer.mlp)]
+        hsdp(model, units=units, activation_checkpoint=config_for(mode, plain))
+        for step in range(2):
+            check_step(model, plain, step)
+
+
+@on_ranks(2)
 def test_gathered_weights_are_neither_counted_nor_kept():
     gathered = []
 
