@@ -15,6 +15,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import WIDTH, compare, data, loss_of, make_mesh, sgd, weights
 
+from hsdp_runtime import checkpoint_wrapper
+
 PROGRAMS = int(os.environ.get("HSDP_TEST_PROGRAMS", 90))
 BATCH = 30
 CHECKPOINTS = [None, None, None, False, False, True]  # the value of use_reentrant
@@ -67,6 +69,17 @@ def run(module, x):
     return y() if ending == "closure" else y.add_(0.1) if ending == "in place" else y
 
 
+def recompute_somewhere(draw, module):
+    """Our own checkpoints, which do not nest in one another."""
+    for part in getattr(module, "parts", ()):
+        if draw.random() < 0.6:
+            recompute_somewhere(draw, part)
+        elif (mode := draw.choice(["full", "selective", "auto"])) == "auto":
+            checkpoint_wrapper(part, mode, memory_budget="1MiB")
+        else:
+            checkpoint_wrapper(part, mode, swap_inputs=draw.random() < 0.3)
+
+
 def program(seed, t):
     draw, paths = random.Random(seed), [0]
     second_order, joined = draw.random() < 0.2, draw.random() < 0.3
@@ -82,6 +95,8 @@ def program(seed, t):
         "comm_async": draw.random() < 0.8,
         "cpu_offload": draw.random() < 0.15,
     }
+    if t.sharded and seed % 3 == 0:
+        recompute_somewhere(random.Random(seed), model)
     t.shard(model, units=units, **options)
     optimizer = sgd(model)
 
