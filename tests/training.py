@@ -67,6 +67,8 @@ def loss_of(output):
 def full(tensor):
     if tensor is None:
         return None
+    if not tensor.numel():  # torch 2.9 cannot gather some of these
+        return torch.empty(tensor.shape, dtype=tensor.dtype)
     tensor = tensor.detach()
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
 

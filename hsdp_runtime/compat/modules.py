@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.torch_version import TorchVersion
 
 #: `module(...)` runs the first of these attributes that is set. An instance's value wins over its class's.
 COMPILED_CALL, CALL = "_compiled_call_impl", "_call_impl"
@@ -13,6 +14,12 @@ COMPILED_CALL, CALL = "_compiled_call_impl", "_call_impl"
 CONVERT = "_apply"
 #: What torch's layers call the method that initialises them. Attention and `nn.Transformer` use the second.
 RESET_METHODS = "reset_parameters", "_reset_parameters"
+
+
+def show_call_to_compiler(module: nn.Module) -> None:
+    """Older compilers skip an instance's own `CALL`, unless the module's `__call__` is not the usual one."""
+    if TorchVersion(torch.__version__) < (2, 13) and type(module).__call__ is nn.Module.__call__:
+        module.__dict__["__call__"] = module.__dict__[CALL].__call__
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:

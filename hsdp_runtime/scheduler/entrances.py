@@ -14,7 +14,14 @@ from torch.distributed.tensor import DTensor
 
 from ..compat.autograd import in_backward
 from ..compat.dispatch import frame_compiler, skip_when_compiling
-from ..compat.modules import CALL, COMPILED_CALL, parameter_table, plain_call, set_parameter_table
+from ..compat.modules import (
+    CALL,
+    COMPILED_CALL,
+    parameter_table,
+    plain_call,
+    set_parameter_table,
+    show_call_to_compiler,
+)
 from ..sharding.param import find_sharded
 from .arguments import tensors_in
 from .scheduler import Frame, HSDPScheduler
@@ -116,7 +123,9 @@ def intercept_calls(scheduler: HSDPScheduler, module: nn.Module, whole: bool) ->
     attributes[CALL] = Entrance(scheduler, module, whole)
     if attributes.get(COMPILED_CALL) is not None:
         attributes[COMPILED_CALL] = Entrance(scheduler, module, whole, attributes[COMPILED_CALL])
-    if not whole:
+    if whole:
+        show_call_to_compiler(module)
+    else:
         scheduler.surface.inner.append(WeakModule(module))
 
 

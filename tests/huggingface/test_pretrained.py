@@ -216,7 +216,7 @@ def test_a_mesh_without_the_jobs_first_rank(tmp_path):
 def test_plain_modules_with_tensor_parallelism(tmp_path):
     def build():
         with torch.device("meta"):
-            model = nn.Sequential(nn.Linear(6, 10), nn.Linear(10, 6), nn.Linear(6, 6), nn.Linear(6, 6))
+            model = nn.Sequential(nn.Linear(6, 12), nn.Linear(12, 6), nn.Linear(6, 6), nn.Linear(6, 6))
         model[3].weight = model[2].weight
         return model
 

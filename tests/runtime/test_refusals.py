@@ -171,7 +171,7 @@ def test_an_initialiser_that_overruns_the_shard():
         model(data(0))
     except HSDPError as error:
         assert "wrote all of 'first.weight'" in str(error)
-    except (RuntimeError, NotImplementedError):  # some releases of torch refuse it themselves
+    except (RuntimeError, AssertionError):  # some releases of torch refuse it themselves
         model(data(0))
     else:
         assert torch.equal(model.first.weight.full_tensor(), torch.eye(5))
