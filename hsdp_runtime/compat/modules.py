@@ -18,7 +18,7 @@ RESET_METHODS = "reset_parameters", "_reset_parameters"
 
 def show_call_to_compiler(module: nn.Module) -> None:
     """Older compilers skip an instance's own `CALL`, unless the module's `__call__` is not the usual one."""
-    if TorchVersion(torch.__version__) < (2, 13) and type(module).__call__ is nn.Module.__call__:
+    if TorchVersion(torch.__version__) < "2.13" and type(module).__call__ is nn.Module.__call__:
         module.__dict__["__call__"] = module.__dict__[CALL].__call__
 
 
