@@ -12,6 +12,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 Spec = DTensorSpec
 
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+#: The tensor that a view was taken from, or None.
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 #: The local tensor itself, where `to_local()` makes a differentiable view of it.
 local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")
 spec_of: Callable[[torch.Tensor], Spec] = attrgetter("_spec")

@@ -55,6 +55,8 @@ class Backward:
         if outermost:
             self._serial += 1
             self._outermost, self._cursor, self._reached = ref(ended), self.last_call, None
+            # A plain backward ends an accumulation even if it reaches no trainable weight.
+            self._trains = backward_serves_all_leaves()
             self._reducer.notice_zero_grad()
         self._running.add(task)
         after_backward(ended)

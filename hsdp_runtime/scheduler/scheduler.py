@@ -11,7 +11,7 @@ import torch
 
 from ..compat import autograd
 from ..compat.dispatch import internal
-from ..compat.tensors import version_of
+from ..compat.tensors import base_of, version_of
 from ..errors import HSDPError
 from ..sharding.param import ShardedParam, own_part
 from ..sharding.unit import Unit
@@ -130,7 +130,9 @@ class HSDPScheduler:
         if not torch.is_grad_enabled():
             return False
         tensors = (output,) if type(output) is torch.Tensor else tuple(tensors_in(output))
-        nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+        # An in-place edit of a view drops the view's node from the graph, but keeps that of its base.
+        sources = (*tensors, *map(base_of, tensors))
+        nodes = [tensor.grad_fn for tensor in sources if tensor is not None and tensor.grad_fn is not None]
         for node in nodes:
             metadata: Any = node.metadata
             if _OUTPUT_OF not in metadata:

@@ -184,6 +184,15 @@ def view_outputs_edited_in_place(t):
 
 
 @loop
+def edited_view_output_that_used_no_weight_on_one_rank(t):
+    class Bypassed(Layer):
+        def forward(self, x):
+            return (super().forward(x) if dist.get_rank() else 2 * x).t()
+
+    return t.fit(t.net(Bypassed, each(lambda layer, x: layer(x).mul_(0.5).t())))
+
+
+@loop
 def results_hidden_in_closures(t):
     class Hiding(Layer):
         def forward(self, get):
@@ -459,6 +468,32 @@ def accumulation_cut_short_by_zero_grad(t):
         loss_of(model(data(step))).backward()
 
     return t.fit(model, backward, optimizer, len(clears))
+
+
+@loop
+def accumulation_whose_last_backward_reaches_no_trainable_weight(t):
+    class Gated(Layer):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.tensor(0.8), requires_grad=False)
+
+        def forward(self, x, route):
+            if route == "weights":
+                return self.branch(x)
+            if route == "view":
+                return (2 * x).t()
+            y = checkpoint(lambda x: x * self.gain, x, use_reentrant=True)
+            return lambda: y
+
+    model = t.shard(Gated(), units=[])
+    endings = [lambda x: model(x, "view").mul_(0.5), lambda x: model(x, "closure")()]
+
+    def backward(step):
+        with t.no_sync(model):
+            loss_of(model(data(step), "weights")).backward()
+        loss_of(endings[step](data(step).requires_grad_())).backward()
+
+    return t.fit(model, backward, steps=len(endings))
 
 
 @loop
