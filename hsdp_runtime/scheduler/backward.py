@@ -138,7 +138,7 @@ class Backward:
             self._on_close.pop(call)()
 
     def _finish(self) -> None:
-        trained, self._trains, self._outermost = self._trains, False, None
+        self._outermost = None
         self._residency.finish_prefetches()
         written = self._reducer.placeholders.first_written()
         if written is not None:
@@ -149,7 +149,7 @@ class Backward:
                 "no_sync() or join(); this step's gradients were discarded. Compute the term inside "
                 "forward or unsharded()."
             )
-        if not (trained and self._reducer.sync):
+        if not (self._trains and self._reducer.sync):
             self._residency.evict()
             self._reducer.pause()
             return
@@ -168,6 +168,6 @@ class Backward:
             self._forget(call)
         self._running.clear()
         self._owing.clear()
-        self._trains, self._outermost = False, None
+        self._outermost = None
         self._residency.release_idle()
         self._reducer.recover()
