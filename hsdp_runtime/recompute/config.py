@@ -1,21 +1,15 @@
 """The options of activation checkpointing and their checks."""
 
-import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..errors import HSDPError
+from ..sizes import parse_bytes
 from .policy import OpPolicy, check_op_policy
 
 Layers = str | int | Sequence[int | str] | Callable[[int, str, int], bool]
 
 _MODES = ("off", "full", "selective", "auto")
-_UNITS = {"": 1, "b": 1} | {
-    f"{prefix}{suffix}": base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
 
 
 @dataclass(frozen=True)
@@ -50,7 +44,7 @@ class ActivationCheckpointConfig:
         if self.mode == "full" and self.op_policy is not None:
             raise HSDPError('Mode "full" recomputes every operator. Use mode="selective" with op_policy.')
         if self.memory_budget is not None:
-            parse_bytes(self.memory_budget)
+            parse_bytes(self.memory_budget, "memory_budget")
             if self.mode in ("full", "selective"):
                 raise HSDPError(f'Mode "{self.mode}" keeps no budget. Use mode="auto" with memory_budget.')
         elif self.mode == "auto":
@@ -66,19 +60,6 @@ def as_config(mode_or_config: ModeOrConfig) -> ActivationCheckpointConfig:
     if isinstance(mode_or_config, ActivationCheckpointConfig):
         return mode_or_config
     return ActivationCheckpointConfig(mode_or_config)
-
-
-def parse_bytes(size: object) -> int:
-    if isinstance(size, str):
-        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", size.lower())
-        if match and match[2] in _UNITS:
-            return int(float(match[1]) * _UNITS[match[2]])
-    # A fraction is most likely meant as a share of something, which a budget is not.
-    elif isinstance(size, (int, float)) and not isinstance(size, bool) and 1 <= size < math.inf:
-        return int(size)
-    raise HSDPError(
-        f'memory_budget must be a positive number of bytes or text such as "12GiB" or "500MB", not {size!r}.'
-    )
 
 
 def _check_layers(layers: object) -> None:

@@ -8,8 +8,9 @@ from torch import nn
 
 from ..discovery import find_layers
 from ..errors import HSDPError
+from ..sizes import parse_bytes
 from .budget import Agree, Budget
-from .config import ActivationCheckpointConfig, ModeOrConfig, as_config, parse_bytes
+from .config import ActivationCheckpointConfig, ModeOrConfig, as_config
 from .huggingface import OwnCheckpointing, spare_shared_attention, switch_cache_off
 from .layer import Layer, layer_of
 from .ledger import Account, Choice, Ledger
@@ -42,7 +43,8 @@ class CheckpointingPlan:
         accounts = {name: Account(name or type(self.model).__name__, start, start) for name in self.chosen}
         ledger, swapper, budget = Ledger(), Swapper(shared=len(self.chosen) > 1), None
         if self.config.mode == "auto":
-            budget = Budget(parse_bytes(self.config.memory_budget), list(accounts.values()), ledger, agree)
+            limit = parse_bytes(self.config.memory_budget, "memory_budget")
+            budget = Budget(limit, list(accounts.values()), ledger, agree)
             self.model.register_forward_hook(budget.after_model_forward)
         for name, module in (self.chosen | self.others).items():
             config = self.config if name in self.chosen else ActivationCheckpointConfig("off")

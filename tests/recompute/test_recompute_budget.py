@@ -33,8 +33,8 @@ from hsdp_runtime.recompute import (
     layer_stats,
     plan_checkpointing,
 )
-from hsdp_runtime.recompute.config import parse_bytes
 from hsdp_runtime.recompute.ledger import CHOICES, Cost
+from hsdp_runtime.sizes import parse_bytes
 
 pytestmark = pytest.mark.filterwarnings("error:This batch does not fit")
 
@@ -217,4 +217,4 @@ def test_the_plan_is_the_cheapest_of_all_that_fit(seed, monkeypatch):
 
 def test_sizes_as_text():
     sizes = ["12GiB", "1.5 kib", "2MB", "64", 1e3]
-    assert list(map(parse_bytes, sizes)) == [12 * 2**30, 1536, 2_000_000, 64, 1000]
+    assert [parse_bytes(size, "budget") for size in sizes] == [12 * 2**30, 1536, 2_000_000, 64, 1000]
