@@ -27,18 +27,18 @@ from .statistics import stats
 
 if TYPE_CHECKING:
     from .checkpoint.export import full_state_dict, save_pretrained
-    from .checkpoint.initialise import init_weights
-    from .checkpoint.pretrained import load_pretrained
     from .checkpoint.resume import load, save
     from .config import Config
+    from .init.pretrained import load_pretrained
+    from .init.weights import init_weights
 
-# Loaded on first use: their libraries cost every rank time and memory.
-_HOMES = {
+# These names need libraries that cost every rank time and memory, so they are imported on first use.
+_LAZY_MODULES = {
     "Config": ".config",
     "full_state_dict": ".checkpoint.export",
-    "init_weights": ".checkpoint.initialise",
+    "init_weights": ".init.weights",
     "load": ".checkpoint.resume",
-    "load_pretrained": ".checkpoint.pretrained",
+    "load_pretrained": ".init.pretrained",
     "save": ".checkpoint.resume",
     "save_pretrained": ".checkpoint.export",
 }
@@ -76,9 +76,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(_LAZY_MODULES[name], __name__), name)
 
 
 def __dir__() -> list[str]:

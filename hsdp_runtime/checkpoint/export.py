@@ -1,4 +1,4 @@
-"""Whole weights out of a sharded model: to rank 0's host memory, and to a folder that others can open."""
+"""Exports unsharded weights: to rank 0's host memory, or to a folder that `from_pretrained` opens."""
 
 import os
 import re
@@ -12,11 +12,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 from ..errors import HSDPError
-from ..integrations import adapters, models
+from ..huggingface import adapters, models
+from ..huggingface.weight_files import WEIGHTS
 from ..scheduler.entrances import schedulers_in
 from ..scheduler.unsharded import unsharded
-from .pretrained_files import WEIGHTS
-from .pretrained_tensors import ModelTensors, Slot, gathered, listed, on_host
+from .model_tensors import ModelTensors, TensorEntry, gathered, listed, on_host
 
 _MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -35,14 +35,14 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     Call it on all ranks. Rank 0 writes, and all return when it is done.
     """
     tensors = ModelTensors(model, "save_pretrained()")
-    with tensors.team.together():
+    with tensors.ranks.fail_together():
         target = Path(folder).expanduser()
         if tensors.is_first:
             target.mkdir(parents=True, exist_ok=True)
     state = _collect(tensors, adapters.export_filter(tensors.model))
-    # PEFT runs a prompt encoder to save its output, which rank 0 can do alone only while it is gathered.
+    # PEFT runs a prompt encoder to save its output. Only rank 0 saves, so all ranks unshard it first.
     running = [each for module in adapters.prompt_encoders(tensors.model) for each in schedulers_in(module)]
-    with unsharded(running, False), tensors.team.together():
+    with unsharded(running, False), tensors.ranks.fail_together():
         if tensors.is_first:
             # A write that fails must leave an earlier export as it was.
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as draft:
@@ -53,27 +53,27 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 @torch.no_grad()
 def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -> dict[str, Any]:
     state = tensors.model.state_dict(keep_vars=True)
-    slots = {key: tensors.slot_of(value) for key, value in state.items()}
-    wanted = dict.fromkeys(slot for slot in slots.values() if slot and is_wanted(slot.tensor))
-    blank = [slot.name for slot in wanted if slot.blank]
-    if blank:
+    entries = {key: tensors.entry_of(value) for key, value in state.items()}
+    wanted = dict.fromkeys(entry for entry in entries.values() if entry and is_wanted(entry.tensor))
+    uninitialised = [entry.name for entry in wanted if entry.uninitialised]
+    if uninitialised:
         raise HSDPError(
-            f"{tensors.action} found no values in {listed(blank)}, built on the meta device. "
+            f"{tensors.action} found no values in {listed(uninitialised)}, built on the meta device. "
             "Call load_pretrained(), load() or init_weights() first."
         )
-    values: dict[Slot | None, torch.Tensor] = {}
-    for unit in dict.fromkeys(slot.sharded.unit() for slot in wanted if slot.sharded):
+    values: dict[TensorEntry | None, torch.Tensor] = {}
+    for unit in dict.fromkeys(entry.sharded.unit() for entry in wanted if entry.sharded):
         assert unit is not None
         values |= {
-            slot: on_host(whole)
-            for param, whole in gathered(unit)
-            if tensors.is_first and (slot := tensors.slot_of(param.param)) in wanted
+            entry: on_host(full)
+            for param, full in gathered(unit)
+            if tensors.is_first and (entry := tensors.entry_of(param.param)) in wanted
         }
-    values |= {slot: slot.read() for slot in wanted if not slot.sharded}
-    for key, slot in slots.items():
-        if slot in values:
-            state[key] = values[slot]
-        elif slot:
+    values |= {entry: entry.read() for entry in wanted if not entry.sharded}
+    for key, entry in entries.items():
+        if entry in values:
+            state[key] = values[entry]
+        elif entry:
             del state[key]
         elif isinstance(state[key], torch.Tensor):  # extra state, or the work of a state-dict hook
             state[key] = on_host(state[key])
@@ -95,7 +95,7 @@ def _write(model: nn.Module, state: dict[str, Any], folder: Path) -> None:
 def _publish(draft: Path, folder: Path) -> None:
     written = [path.relative_to(draft) for path in sorted(draft.rglob("*")) if path.is_file()]
     for name in written:
-        if name.name == "README.md" and (folder / name).exists():  # PEFT's blank model card
+        if name.name == "README.md" and (folder / name).exists():  # PEFT's empty model card
             continue
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(draft / name, folder / name)

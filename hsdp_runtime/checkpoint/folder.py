@@ -1,4 +1,4 @@
-"""What lies at a checkpoint's path: a pointer, and the subfolder with a manifest that it names."""
+"""The files of a checkpoint: a pointer file names a subfolder, and that holds the data and a manifest."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ def as_path(path: Any) -> Path:
 
 @contextmanager
 def locked(path: Path, exclusive: bool) -> Iterator[None]:
-    """Keep other jobs' saves away from `path`, where the filesystem can. A lock dies with its process."""
+    """Lock `path` against other jobs' saves, if the filesystem can. The lock ends with its process."""
     with ExitStack() as stack:
         with suppress(ImportError, OSError):
             import fcntl
@@ -39,18 +39,23 @@ def locked(path: Path, exclusive: bool) -> Iterator[None]:
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child would keep it
+            # A forked child shares the descriptor, so closing it would not release the lock.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         yield
 
 
 @contextmanager
 def fresh_folder(path: Path) -> Iterator[Path]:
-    """A new subfolder of `path`. It stays only if the block publishes it, and then the others go."""
+    """Make a new subfolder of `path`.
+
+    If the block publishes it, the older subfolders are removed afterwards. If not, the new one is.
+    """
     if path.exists() and not path.is_dir():
         raise HSDPError(f"'{path}' is a file, but a checkpoint is a folder. Choose another path.")
     path.mkdir(parents=True, exist_ok=True)
     with locked(path, exclusive=True):
-        _sweep(path)  # what a killed save left may be why the disk is full
+        # A killed save may have left files that fill the disk, so remove them first.
+        _remove_stale(path)
         folder = path / f"hsdp-{secrets.token_hex(8)}"
         folder.mkdir()
         try:
@@ -58,11 +63,11 @@ def fresh_folder(path: Path) -> Iterator[Path]:
         finally:
             if not (path / POINTER).exists():
                 _remove(folder)
-            _sweep(path)
+            _remove_stale(path)
 
 
-def _sweep(path: Path) -> None:
-    """Remove the subfolders that the pointer does not name; none while it is unclear which that is."""
+def _remove_stale(path: Path) -> None:
+    """Remove the subfolders that the pointer does not name. If the pointer is damaged, remove nothing."""
     with suppress(OSError, HSDPError):
         current = _follow_pointer(path)
         for folder in path.iterdir():
@@ -135,7 +140,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise HSDPError(f"'{file}' is missing, or on a filesystem that not all ranks share.") from None
     except (ValueError, TypeError, KeyError) as error:
         raise HSDPError(f"'{file}' is corrupted: {error!r}.") from error
-    if is_newer:  # first, since a newer format may have checksums of another kind
+    # A newer format may use other checksums, so the version is checked first.
+    if is_newer:
         raise HSDPError(
             f"'{file}' has the newer format version {version}; this release reads up to {FORMAT_VERSION}. "
             "Upgrade hsdp_runtime."

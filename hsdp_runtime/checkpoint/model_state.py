@@ -54,16 +54,16 @@ class ModelState:
 
     def save(self, writer: Writer) -> None:
         schedulers = schedulers_in(self._model)
-        blank = {id(param.param) for each in schedulers for param in each.unit.params if param.blank}
-        blank |= {id(buffer) for each in schedulers for buffer, _ in each.blank_buffers.remaining()}
+        uninitialised = {id(param.param) for each in schedulers for param in each.unit.params if param.blank}
+        uninitialised |= {id(buffer) for each in schedulers for buffer, _ in each.blank_buffers.remaining()}
         for name, key in self._keys.items():
-            if id(self._state[key]) in blank:
+            if id(self._state[key]) in uninitialised:
                 raise HSDPError(f"'{name}' was built on the meta device and has no values to save yet.")
         state = {name: writer.encode(self._state[key], f"model.{name}") for name, key in self._keys.items()}
         transient = {
             name: writer.add(buffer, f"model.{name}")
             for name, buffer in self._transient.items()
-            if not (buffer.is_meta or id(buffer) in blank)
+            if not (buffer.is_meta or id(buffer) in uninitialised)
         }
         writer.add(json_tensor({"state": state, "transient": transient}), _KEY)
 
@@ -80,9 +80,9 @@ class ModelState:
             if id(current) not in staged:
                 _check_fit(name, node, current, reader)
                 staged[id(current)] = name, node, reader.tensor(node, current)
-            twin, twin_node, value = staged[id(current)]
-            if twin_node != node:
-                raise HSDPError(f"'{name}' is tied to '{twin}' in this model, but not in the checkpoint.")
+            first, first_node, value = staged[id(current)]
+            if first_node != node:
+                raise HSDPError(f"'{name}' is tied to '{first}' in this model, but not in the checkpoint.")
             return value
 
         state = self._state.copy()
@@ -105,7 +105,8 @@ class ModelState:
     @torch.no_grad()
     def _apply(self, state: Any, transient: list[tuple[str, torch.Tensor]], device: torch.device) -> None:
         for param in self._model.parameters():
-            if param.is_meta:  # swapped, so that ties hold and an optimizer keeps its parameters
+            # Swap the contents, so that tied weights stay tied and an optimizer keeps its parameters.
+            if param.is_meta:
                 real = nn.Parameter(torch.empty_like(param, device=device), param.requires_grad)
                 vars(real).update(vars(param))
                 torch.utils.swap_tensors(param, real)
@@ -126,7 +127,7 @@ class ModelState:
 
 
 def _filled(buffer: torch.Tensor, value: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """`buffer` with `value` in it, or a new tensor if it has no room for that."""
+    """Copy `value` into `buffer` and return that, or return a new tensor if `buffer` cannot take it."""
     if buffer.is_meta or buffer.shape != value.shape or buffer.is_inference():
         return value.to(device if buffer.is_meta else buffer.device, buffer.dtype)
     if buffer.layout == torch.strided and 0 in buffer.stride():  # expanded, as position ids are
@@ -139,7 +140,7 @@ def _check_fit(name: str, node: Node, current: torch.Tensor, reader: Reader) -> 
         raise HSDPError(f"The checkpoint is of a different model: its '{name}' is not a tensor.")
     dtype, shape = reader.describe(node, current)
     grows = not isinstance(current, nn.Parameter) and current.shape == (0,)  # a buffer yet to be sized
-    # Formats of one byte are quantised storage, which a cast would not convert.
+    # One-byte dtypes hold quantised values, which a cast would not convert.
     casts = all(each.is_floating_point and each.itemsize > 1 for each in (dtype, current.dtype))
     if (shape != current.shape and not grows) or (dtype != current.dtype and not casts):
         raise HSDPError(

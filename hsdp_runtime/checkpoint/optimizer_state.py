@@ -20,7 +20,7 @@ from .writer import Writer, json_tensor
 Params = Mapping[str, torch.Tensor]
 
 _KEY = "structure.optimizers"
-# They choose kernels or label things, so they belong to the job that loads and not to the one that saved.
+# These keys choose kernels or label parameters. They are not saved, so the job that loads keeps its own.
 _SET_UP_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
@@ -110,7 +110,7 @@ def _stage(reader: Reader, saved: dict[str, Any], optimizer: Optimizer, params: 
     positions = _positions(optimizer, current, params)
     _check_fit(saved, optimizer, positions, params)
     groups, state, scalars = [], reader.decode(saved["other_state"]), []
-    whole = set(saved["whole"])
+    unsharded = set(saved["whole"])
     for group, saved_group, numbers in zip(current["param_groups"], saved["groups"], positions, strict=True):
         options = reader.decode(saved_group["options"])
         for option, value in options.items():
@@ -121,9 +121,10 @@ def _stage(reader: Reader, saved: dict[str, Any], optimizer: Optimizer, params: 
             number, param = numbers[name], params[name]
             for key_node, node in saved["state"][name]["items"]:
                 key = reader.decode(key_node)
-                # An optimizer that has no use for a main copy would keep it, and save it again when stale.
+                # An optimizer without main parameters would keep a loaded one and later save it stale, so it
+                # is not given one.
                 if key != MAIN_KEY or MAIN_KEY in current["state"].get(number, ()):
-                    value = decode(node, partial(_read_state, reader, param, key, name in whole))
+                    value = decode(node, partial(_read_state, reader, param, key, name in unsharded))
                     state.setdefault(number, {})[key] = value
                     if key in COUNTERS and type(value) is torch.Tensor and value.dim() == 0:
                         scalars.append((param, key, value))
@@ -131,8 +132,12 @@ def _stage(reader: Reader, saved: dict[str, Any], optimizer: Optimizer, params: 
     return partial(_apply, optimizer, packed, scalars)
 
 
-def _read_state(reader: Reader, param: torch.Tensor, key: Any, was_whole: bool, node: Node) -> torch.Tensor:
-    if was_whole:  # then nothing says which tensors a sharded parameter's optimizer would distribute
+def _read_state(
+    reader: Reader, param: torch.Tensor, key: Any, was_unsharded: bool, node: Node
+) -> torch.Tensor:
+    # The saved parameter was not sharded, so the checkpoint does not say which state follows its layout.
+    # Decide by the state's shape.
+    if was_unsharded:
         follows = bool(reader.describe(node)[1]) or (param.dim() == 0 and key not in COUNTERS)
     else:
         follows = node.get("distributed", False)
@@ -164,12 +169,12 @@ def _check_fit(
         )
     for index, (group, numbers) in enumerate(zip(saved["groups"], positions, strict=True)):
         # Whether an optimizer lists the frozen parameters makes no difference.
-        then = set(group["params"])
+        saved_names = set(group["params"])
         if lost := [name for name in group["params"] if name in saved["state"] and name not in numbers]:
             raise HSDPError(
                 f"Group {index} of this optimizer lacks {listed(lost)}, which the saved one trained."
             )
-        if added := [name for name in numbers if name not in then and params[name].requires_grad]:
+        if added := [name for name in numbers if name not in saved_names and params[name].requires_grad]:
             raise HSDPError(
                 f"Group {index} of the saved optimizer lacks {listed(added)}, which this one trains."
             )

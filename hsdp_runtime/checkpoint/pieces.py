@@ -1,4 +1,4 @@
-"""Which box of a tensor this rank holds. A plain tensor counts as distributed over this rank alone."""
+"""Finds the slice of a tensor that this rank holds. A plain tensor counts as held by this rank alone."""
 
 import zlib
 from math import prod
@@ -12,7 +12,7 @@ from ..errors import HSDPError
 from ..sharding.layout import shard_range
 
 
-def _cut_dim(placement: Placement) -> int | None:
+def _shard_dim(placement: Placement) -> int | None:
     return getattr(placement, "dim", None)
 
 
@@ -21,19 +21,19 @@ def piece_of(tensor: torch.Tensor, key: str) -> Piece:
         return Piece(tensor.detach(), [0] * tensor.dim(), list(tensor.shape))
     mesh, placements = tensor.device_mesh, tensor.placements
     offset, size = [0] * tensor.dim(), list(tensor.shape)
-    is_box = True
+    is_slice = True
     # Tensor parallelism cuts first, although its mesh dimension comes last.
     for axis in sorted(range(mesh.ndim), key=lambda axis: pieces_cut_first(placements[axis])):
-        dim = _cut_dim(placements[axis])
+        dim = _shard_dim(placements[axis])
         if dim is not None:
             start, stop = shard_range(size[dim], mesh.size(axis), mesh.get_local_rank(axis))
             offset[dim], size[dim] = offset[dim] + start, stop - start
             later = [
-                mesh.size(each) for each in range(axis + 1, mesh.ndim) if _cut_dim(placements[each]) == dim
+                mesh.size(each) for each in range(axis + 1, mesh.ndim) if _shard_dim(placements[each]) == dim
             ]
-            is_box &= pieces_cut_first(placements[axis]) in (1, prod(later))
+            is_slice &= pieces_cut_first(placements[axis]) in (1, prod(later))
     local = local_of(tensor).detach()
-    if not is_box or (list(local.shape) != size and (local.numel() or prod(size))):
+    if not is_slice or (list(local.shape) != size and (local.numel() or prod(size))):
         raise HSDPError(
             f"'{key}' has the placements {placements}, whose local part is not a slice of the whole. "
             "Redistribute it to Shard and Replicate."
@@ -46,19 +46,19 @@ def holders(tensor: torch.Tensor | None, own_rank: int) -> list[int]:
 
 
 def is_writer(tensor: torch.Tensor, key: str) -> bool:
-    """True on one of the replicas of each piece. Which one depends on the key, so that all share the work."""
+    """Whether this rank writes its piece. The key picks one of the replicas, so that all share the work."""
     if not isinstance(tensor, DTensor):
         return True
-    mesh, lot = tensor.device_mesh, zlib.crc32(key.encode(errors="replace"))
+    mesh, key_hash = tensor.device_mesh, zlib.crc32(key.encode(errors="replace"))
     replicated = (axis for axis, placement in enumerate(tensor.placements) if placement.is_replicate())
-    return all(mesh.get_local_rank(axis) == lot % mesh.size(axis) for axis in replicated)
+    return all(mesh.get_local_rank(axis) == key_hash % mesh.size(axis) for axis in replicated)
 
 
 def empty_on_host(shape: torch.Size, dtype: torch.dtype, like: torch.Tensor | None) -> torch.Tensor:
-    """A tensor on the mesh of `like`, if that has one: cut like it if it has its shape, else replicated."""
+    """An empty host tensor on the mesh of `like`, if any: sharded alike if shapes match, else replicated."""
     if not isinstance(like, DTensor):
         return torch.empty(shape, dtype=dtype, device="cpu")
-    mesh, is_cut = like.device_mesh, shape == like.shape
-    local = torch.empty(local_of(like).shape if is_cut else shape, dtype=dtype, device="cpu")
-    placements = like.placements if is_cut else [Replicate()] * mesh.ndim
+    mesh, is_sharded = like.device_mesh, shape == like.shape
+    local = torch.empty(local_of(like).shape if is_sharded else shape, dtype=dtype, device="cpu")
+    placements = like.placements if is_sharded else [Replicate()] * mesh.ndim
     return make_dtensor(local, make_spec(mesh, placements, shape, dtype))

@@ -50,9 +50,13 @@ def save_random_state(writer: Writer, device: torch.device) -> None:
 
 
 def stage_random_state(reader: Reader, device: torch.device) -> list[Callable[[], None]]:
-    """A new rank keeps its own streams rather than repeat another's, unless all ranks had the same."""
+    """Read the saved states, and return the functions that restore them.
+
+    A rank that did not exist at the save keeps its own state, so that it does not repeat another rank's
+    random numbers. If all ranks had the same state, it takes that one too.
+    """
     return [
         partial(restore, reader.tensor({"key": key}))
         for key, (_, restore) in _generators(device).items()
-        if reader.has(key) and (not reader.is_newcomer or reader.was_common(key))
+        if reader.has(key) and (not reader.is_new_rank or reader.was_common(key))
     ]

@@ -12,9 +12,9 @@ from ..compat import dcp
 from ..compat.tensors import local_of, make_dtensor, spec_of
 from ..errors import HSDPError
 from .pieces import empty_on_host, holders, piece_of
-from .team import Team
+from .ranks import ModelRanks
 from .values import Node, decode, torch_constant
-from .writer import own_key
+from .writer import rank_key
 
 
 class Reader:
@@ -22,8 +22,8 @@ class Reader:
         self,
         folder: Path,
         manifest: dict[str, Any],
-        team: Team,
-        seats: list[int],
+        ranks: ModelRanks,
+        dp_ranks: list[int],
         params: Mapping[str, torch.Tensor],
     ) -> None:
         file = folder / dcp.METADATA_FILE
@@ -33,35 +33,35 @@ class Reader:
             raise HSDPError(f"'{file}' cannot be read: {error}.") from error
         for name in {dcp.METADATA_FILE, *self._storage.files}.difference(manifest["files"]):
             raise HSDPError(f"'{file}' needs {name!r}, for which the manifest has no checksum.")
-        self._team, self._params = team, params
-        self._saved_seats: list[int] = manifest["seats"]
-        self._same_set_up = seats == self._saved_seats
-        #: Whether no saved rank had this one's seat. It then reads the first rank's values.
-        self.is_newcomer = team.seat not in self._saved_seats
-        self._predecessor = 0 if self.is_newcomer else self._saved_seats.index(team.seat)
+        self._ranks, self._params = ranks, params
+        self._saved_dp_ranks: list[int] = manifest["seats"]
+        self._same_set_up = dp_ranks == self._saved_dp_ranks
+        #: Whether no rank that saved had this data-parallel rank. It then reads the first rank's values.
+        self.is_new_rank = ranks.dp_rank not in self._saved_dp_ranks
+        self._saved_index = 0 if self.is_new_rank else self._saved_dp_ranks.index(ranks.dp_rank)
 
     def has(self, key: str) -> bool:
         return key in self._storage.tensors
 
     def was_common(self, key: str) -> bool:
         """Whether several ranks saved `key`, all with the same value."""
-        others = range(1, len(self._saved_seats))
-        return bool(others) and not any(self.has(own_key(key, index)) for index in others)
+        others = range(1, len(self._saved_dp_ranks))
+        return bool(others) and not any(self.has(rank_key(key, index)) for index in others)
 
     def _stored_key(self, node: Node, like: torch.Tensor | None) -> str:
-        team, index = self._team, 0
+        ranks, index = self._ranks, 0
         if isinstance(like, DTensor) == node.get("distributed", False) and self._same_set_up:
-            index = team.ranks.index(min(holders(like, team.ranks[team.index])))
+            index = ranks.global_ranks.index(min(holders(like, ranks.global_ranks[ranks.index])))
         elif not (isinstance(like, DTensor) or node.get("distributed")):
-            index = self._predecessor
-        key = own_key(node["key"], index)
+            index = self._saved_index
+        key = rank_key(node["key"], index)
         return key if self.has(key) else node["key"]
 
     def describe(self, node: Node, like: torch.Tensor | None = None) -> tuple[torch.dtype, torch.Size]:
         return self._storage.tensors[self._stored_key(node, like)]
 
     def tensor(self, node: Node, like: torch.Tensor | None = None) -> torch.Tensor:
-        """The tensor on the host: distributed as `like` is, or else whole."""
+        """Read a tensor to the host. It is sharded like `like` if that is a DTensor, and else unsharded."""
         dtype, shape = self.describe(node, like)
         tensor = empty_on_host(shape, dtype, like)
         self._storage.read(self._stored_key(node, like), piece_of(tensor, node["key"]))
@@ -71,7 +71,7 @@ class Reader:
         return json.loads(self.tensor({"key": key}).numpy().tobytes())
 
     def decode(self, node: Node) -> Any:
-        """A value of the user's. What was laid out like a parameter is laid out as that parameter is now."""
+        """Read a saved value. A tensor that was sharded like a parameter takes that one's present layout."""
         return decode(node, self._like_its_parameter)
 
     def _like_its_parameter(self, node: Node) -> torch.Tensor:

@@ -15,8 +15,8 @@ from .folder import as_path, current_folder, fresh_folder, locked, publish, read
 from .model_state import ModelState
 from .optimizer_state import as_optimizers, save_optimizers, stage_optimizers
 from .random_state import save_random_state, stage_random_state
+from .ranks import ModelRanks
 from .reader import Reader
-from .team import Team
 from .writer import Writer, json_tensor, merge_receipts
 
 _EXTRA_KEY = "structure.extra"
@@ -32,33 +32,36 @@ def save(
 
     It holds the model, the optimizer, and each rank's buffers, random state and `extra`.
     """
-    team = Team(model, f"save() to '{path}'")
+    ranks = ModelRanks(model, f"save() to '{path}'")
     with ExitStack() as stack:
-        with team.together():
+        with ranks.fail_together():
             require_final_gradients(model.parameters(), "save()")
             root, state = as_path(path), ModelState(model)
-            writer = Writer(team, state.params)
+            writer = Writer(ranks, state.params)
             state.save(writer)
             save_optimizers(writer, as_optimizers(optimizer), state.params)
-            save_random_state(writer, team.device)
+            save_random_state(writer, ranks.device)
             writer.add(json_tensor(writer.encode(extra, "extra")), _EXTRA_KEY)
-        with team.together():
-            writer.finish_sums()
+        with ranks.fail_together():
+            writer.reduce_partials()
             fingerprints = writer.fingerprints()
-            name = stack.enter_context(fresh_folder(root)).name if team.leads else None
-        names, seats, everyones = zip(*team.share([name, team.seat, fingerprints]), strict=True)
+            name = stack.enter_context(fresh_folder(root)).name if ranks.is_coordinator else None
+        names, dp_ranks, all_fingerprints = zip(
+            *ranks.all_gather([name, ranks.dp_rank, fingerprints]), strict=True
+        )
         folder = root / names[0]
-        with team.together():
+        with ranks.fail_together():
             if not folder.is_dir():
                 raise HSDPError(
                     f"The first rank made '{folder.name}', but it is not in '{root}' here. "
                     "Pass the same path on every rank, on a filesystem that they share."
                 )
-            writer.write(folder, list(everyones))
-        with team.together():
-            if team.leads:
-                publish(folder, {"seats": seats, "files": merge_receipts(folder, team.size)})
-                stack.close()  # so that on no rank the call returns while old files are being removed
+            writer.write(folder, list(all_fingerprints))
+        with ranks.fail_together():
+            if ranks.is_coordinator:
+                publish(folder, {"seats": dp_ranks, "files": merge_receipts(folder, ranks.size)})
+                # Remove the old files inside this block, so that no rank returns before they are gone.
+                stack.close()
 
 
 def load(
@@ -68,30 +71,30 @@ def load(
 
     All ranks check and read everything before any of them changes the model or the optimizer.
     """
-    team = Team(model, f"load() from '{path}'")
+    ranks = ModelRanks(model, f"load() from '{path}'")
     with ExitStack() as stack, torch.inference_mode(False):
-        with team.together():
+        with ranks.fail_together():
             require_final_gradients(model.parameters(), "load()")
             root, state, optimizers = as_path(path), ModelState(model), as_optimizers(optimizer)
             name = None
-            if team.leads:
+            if ranks.is_coordinator:
                 stack.enter_context(locked(root, exclusive=False))
                 name = str(current_folder(root).relative_to(root))
-        names, seats = zip(*team.share([name, team.seat]), strict=True)
+        names, dp_ranks = zip(*ranks.all_gather([name, ranks.dp_rank]), strict=True)
         folder = root / names[0]
-        with team.together():
+        with ranks.fail_together():
             manifest = read_manifest(folder)
-            for file in sorted(manifest["files"])[team.index :: team.size]:
+            for file in sorted(manifest["files"])[ranks.index :: ranks.size]:
                 verify(folder / file, manifest["files"][file])
-        with team.together():
-            reader = Reader(folder, manifest, team, list(seats), state.params)
+        with ranks.fail_together():
+            reader = Reader(folder, manifest, ranks, list(dp_ranks), state.params)
             changes = [
-                state.stage(reader, team.device),
+                state.stage(reader, ranks.device),
                 *stage_optimizers(reader, optimizers, state.params),
-                *stage_random_state(reader, team.device),
+                *stage_random_state(reader, ranks.device),
             ]
             extra = reader.decode(reader.json(_EXTRA_KEY))
-        with team.together():
+        with ranks.fail_together():
             _apply(changes)
     return extra
 
@@ -99,7 +102,8 @@ def load(
 def _apply(changes: list[Callable[[], None]]) -> None:
     try:
         while changes:
-            changes.pop(0)()  # dropped one by one, to free its host memory
+            # Drop each change as soon as it is applied, to free its host memory.
+            changes.pop(0)()
     except Exception as error:
         raise HSDPError(
             f"The model or the optimizer refused its state, and is now loaded in part: {error!r}"

@@ -14,15 +14,15 @@ from ..compat import dcp
 from ..errors import HSDPError
 from .folder import checksum, write_synced
 from .pieces import holders, is_writer, piece_of
-from .team import Team
+from .ranks import ModelRanks
 from .values import Node, encode, torch_constant, torch_name
 
-# A file passes through host memory as a whole.
+# All of a file's data is in host memory at once, so files are kept to about this size.
 _FILE_BYTES = 2**29
 
 
-def own_key(key: str, index: int) -> str:
-    """The key of the copy that starts at the team's rank `index`, where it differs from the first rank's."""
+def rank_key(key: str, index: int) -> str:
+    """The key under which rank `index` stores a tensor whose value differs from the first rank's."""
     return f"rank{index}.{key}" if index else key
 
 
@@ -32,10 +32,10 @@ def json_tensor(data: Any) -> torch.Tensor:
 
 
 class Writer:
-    def __init__(self, team: Team, params: Mapping[str, torch.Tensor]) -> None:
-        self._team = team
+    def __init__(self, ranks: ModelRanks, params: Mapping[str, torch.Tensor]) -> None:
+        self._ranks = ranks
         self._tensors: dict[str, torch.Tensor] = {}
-        # The tensor is kept beside its node so that its id stays taken.
+        # Keyed by the tensor's id. Holding the tensor keeps Python from reusing that id.
         self._nodes: dict[int, tuple[Node, torch.Tensor]] = {}
         self._params_by_layout: dict[Any, list[str]] = {}
         for name, param in params.items():
@@ -46,7 +46,7 @@ class Writer:
         return encode(value, key, self.add)
 
     def add(self, tensor: torch.Tensor, key: str) -> Node:
-        """Take a tensor, once however many names it has."""
+        """Add a tensor to the checkpoint. A tensor with several names is stored once."""
         if id(tensor) in self._nodes:
             return self._nodes[id(tensor)][0]
         if tensor.is_meta:
@@ -66,53 +66,53 @@ class Writer:
         self._tensors[key] = tensor
         return node
 
-    def finish_sums(self) -> None:
+    def reduce_partials(self) -> None:
         """Reduce the DTensors that are partial sums. A collective, so all ranks must have come this far."""
         for key, tensor in self._tensors.items():
             if isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements):
                 placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
                 self._tensors[key] = tensor.redistribute(placements=placements)
 
-    def _home(self, tensor: torch.Tensor) -> tuple[int, bool]:
-        """The first of the team's ranks that holds this copy of `tensor`, and whether there are others."""
-        team = self._team
-        ranks = holders(tensor, team.ranks[team.index])
-        return team.ranks.index(min(ranks)), len(ranks) < team.size
+    def _owner(self, tensor: torch.Tensor) -> tuple[int, bool]:
+        """The index of the first rank that holds this copy of `tensor`, and whether other copies exist."""
+        ranks = self._ranks
+        holding = holders(tensor, ranks.global_ranks[ranks.index])
+        return ranks.global_ranks.index(min(holding)), len(holding) < ranks.size
 
     def fingerprints(self) -> list[Any]:
-        """A digest of each piece of the tensors that do not span the team, such as buffers."""
+        """A digest of each tensor that has a copy on other ranks too, such as a buffer."""
         found = []
         for key, tensor in self._tensors.items():
-            home, has_copies = self._home(tensor)
+            owner, has_copies = self._owner(tensor)
             if has_copies:
                 local, offset, shape = piece_of(tensor, key)
                 flat = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local).view(-1)
                 digest = hashlib.sha256(f"{offset}{shape}{local.dtype}".encode())
                 digest.update(flat.view(torch.uint8).numpy().data)
-                found.append([key, home, digest.hexdigest()[:32]])
+                found.append([key, owner, digest.hexdigest()[:32]])
         return found
 
     def write(self, folder: Path, fingerprints: list[list[Any]]) -> None:
         """Write this rank's pieces, and a receipt. Copies that equal the first rank's are left out."""
         everyone = [entry for some in fingerprints for entry in some]
-        first = {(key, digest) for key, home, digest in everyone if home == 0}
-        distinct = {(key, home) for key, home, digest in everyone if (key, digest) not in first}
+        first = {(key, digest) for key, owner, digest in everyone if owner == 0}
+        distinct = {(key, owner) for key, owner, digest in everyone if (key, digest) not in first}
         pieces = {}
         for key, tensor in self._tensors.items():
-            home, piece = self._home(tensor)[0], piece_of(tensor, key)
-            if (home == 0 or (key, home) in distinct) and is_writer(tensor, key):
-                pieces[own_key(key, home)] = piece
+            owner, piece = self._owner(tensor)[0], piece_of(tensor, key)
+            if (owner == 0 or (key, owner) in distinct) and is_writer(tensor, key):
+                pieces[rank_key(key, owner)] = piece
         locations = [
             location
             for number, batch in enumerate(_batches(pieces))
-            for location in dcp.write_pieces(folder, f"__{self._team.index}_{number}_", batch)
+            for location in dcp.write_pieces(folder, f"__{self._ranks.index}_{number}_", batch)
         ]
         receipt = {
             "tensors": {key: [torch_name(piece.local.dtype), piece.shape] for key, piece in pieces.items()},
             "locations": locations,
             "files": {name: checksum(folder / name) for name in sorted({each.file for each in locations})},
         }
-        write_synced(_receipt_file(folder, self._team.index), json.dumps(receipt))
+        write_synced(_receipt_file(folder, self._ranks.index), json.dumps(receipt))
 
 
 def _layout(tensor: DTensor) -> Any:
@@ -132,16 +132,16 @@ def _batches(pieces: dict[str, dcp.Piece]) -> Iterator[dict[str, dcp.Piece]]:
 
 
 def _receipt_file(folder: Path, index: int) -> Path:
-    # Through the filesystem, since only one rank needs them and together they can be large.
+    # Receipts can be large and only the coordinator needs them, so they go through files.
     return folder / f"__{index}.json"
 
 
-def merge_receipts(folder: Path, team_size: int) -> dict[str, Any]:
+def merge_receipts(folder: Path, rank_count: int) -> dict[str, Any]:
     """Write the metadata of what all ranks wrote, and return the checksum of every file."""
     tensors: dict[str, Any] = {}
     files: dict[str, Any] = {}
     locations = []
-    for index in range(team_size):
+    for index in range(rank_count):
         file = _receipt_file(folder, index)
         receipt = json.loads(file.read_bytes())
         file.unlink()

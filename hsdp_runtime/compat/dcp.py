@@ -1,6 +1,6 @@
 """The storage layer of `torch.distributed.checkpoint`, driven without its collectives.
 
-Those send pickles over a registered process group, which on a device-only job means over the device.
+Its collectives send pickles over a process group. In a job with no CPU backend they would use the device.
 """
 
 import pickle
@@ -27,14 +27,14 @@ from torch.distributed.tensor import Placement
 from torch.distributed.tensor.placement_types import _StridedShard
 
 METADATA_FILE = ".metadata"
-#: How the `state_dict()` key of what `get_extra_state()` returns ends.
+#: The suffix of the `state_dict()` key that holds the result of `get_extra_state()`.
 EXTRA_STATE = "_extra_state"
 #: Modules that torch's wrappers put into the names of the parameters inside them.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 
 
 class Piece(NamedTuple):
-    """The box of a tensor of `shape` that starts at `offset` and holds `local`."""
+    """A rectangular slice of a tensor of `shape`. It starts at `offset`, and `local` holds its values."""
 
     local: torch.Tensor
     offset: Sequence[int]
@@ -64,7 +64,7 @@ class _Planner:
 
     def resolve_data(self, item: WriteItem) -> torch.Tensor:
         local = self._pieces[item.index.fqn].local
-        # A fresh plain tensor, or the attributes of a subclass would be pickled with it.
+        # The attributes of a tensor subclass would be pickled with it, so write a plain copy.
         return torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local)
 
     def resolve_tensor(self, item: Any) -> torch.Tensor:
@@ -72,16 +72,17 @@ class _Planner:
         return self._pieces[item.dest_index.fqn].local[tuple(slice(at, at + length) for at, length in box)]
 
     def commit_tensor(self, item: Any, tensor: torch.Tensor) -> None:
-        """The reader has written through the view."""
+        """There is nothing to do, because the reader wrote straight into the destination."""
 
 
 class _Writer(FileSystemWriter):
     def storage_meta(self) -> StorageMeta:
-        return StorageMeta()  # the stock one records the folder's absolute path
+        # torch's own version records the folder's absolute path, which must not be saved.
+        return StorageMeta()
 
 
 def write_pieces(folder: Path, prefix: str, pieces: Mapping[str, Piece]) -> list[Location]:
-    """Write and sync one file, whose name starts with `prefix`. It passes through host memory as a whole."""
+    """Write and sync one file, whose name starts with `prefix`. All its data is in host memory at once."""
     items = [
         WriteItem(
             MetadataIndex(key, offset),

@@ -18,7 +18,7 @@ _UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
 def step_without_hooks(optimizer: Optimizer) -> Callable[..., Any]:
-    """`optimizer.step`, less the wrapper that runs everyone's step hooks."""
+    """`optimizer.step` without the wrapper that runs the step hooks."""
     step: Any = type(optimizer).step
     return partial(step.__wrapped__ if getattr(step, "__code__", None) is _HOOK_RUNNER else step, optimizer)
 
@@ -44,20 +44,24 @@ def assign_grad(param: Any, grad: torch.Tensor | None) -> None:
     """`param.grad = grad` in any dtype, after `allow_wide_grad`."""
     if HAS_GRAD_DTYPE or grad is None or grad.dtype == param.dtype:
         param.grad = grad
-    else:  # only the assignment checks the dtype, so the gradient poses as the parameter meanwhile
+    else:
+        # Only the assignment checks the dtype, so the gradient borrows the parameter's data during it.
         real: torch.Tensor
-        disguise: torch.Tensor
+        borrowed: torch.Tensor
         if isinstance(grad, DTensor):
-            real, disguise = (make_dtensor(local_of(each), spec_of(each)) for each in (grad, param))
+            real, borrowed = (make_dtensor(local_of(each), spec_of(each)) for each in (grad, param))
         else:
-            real, disguise = grad.data, param.data
-        grad.data = disguise
+            real, borrowed = grad.data, param.data
+        grad.data = borrowed
         param.grad = grad
         grad.data = real
 
 
 def after_unscaling_dtensors(then: Callable[[list[torch.Tensor], torch.Tensor], None]) -> None:
-    """Have `GradScaler` unscale local tensors and call `then(gradients, overflow_flag)`, and nothing else."""
+    """Replace how `GradScaler` unscales DTensors: unscale the local tensors, then call `then`.
+
+    `then` gets the gradients and the overflow flag. It does any communication that is needed.
+    """
 
     def handle(op_call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         grads, flag, *rest = args

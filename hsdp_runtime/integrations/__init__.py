@@ -1,1 +1,1 @@
-"""What depends on the internals of transformers and PEFT. Neither is imported until a model uses it."""
+"""Lets other libraries' training loops drive a sharded model."""

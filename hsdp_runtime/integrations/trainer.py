@@ -13,10 +13,10 @@ from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from ..checkpoint.export import save_pretrained
-from ..checkpoint.pretrained import load_pretrained
+from ..checkpoint.ranks import ModelRanks
 from ..checkpoint.resume import load, save
-from ..checkpoint.team import Team
 from ..errors import HSDPError
+from ..init.pretrained import load_pretrained
 from ..module import HSDPModule
 from ..optim.clipping import clip_grad_norm_
 from ..scheduler.entrances import schedulers_in
@@ -56,13 +56,14 @@ class HSDPTrainer(Trainer):
             accelerator.unscale_gradients()
             return clip_grad_norm_(parameters, max_norm, norm_type)
 
-        # "Evaluation mode" keeps autocast and leaves out DDP. Shards and their state are where they belong.
+        # Evaluation mode makes accelerate keep autocast and leave out DDP. `False` keeps it from moving the
+        # shards and their state.
         accelerator.prepare_model = lambda model, *_, **__: prepare_model(model, False, evaluation_mode=True)
         accelerator.prepare_optimizer = lambda optimizer, *_, **__: prepare_optimizer(optimizer, False)
         accelerator.clip_grad_norm_ = clip
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """`hsdp()` has done that."""
+        """Do nothing, because `hsdp()` has put the shards on their device."""
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """With `resume_from_checkpoint=True`, a checkpoint that a crash cut short is passed over."""
@@ -79,7 +80,7 @@ class HSDPTrainer(Trainer):
             path.parent for path in Path(self.args.output_dir).glob(f"checkpoint-*/{TRAINER_STATE_NAME}")
         ]
         steps = {int(step): str(each) for each in folders if (step := each.name.partition("-")[2]).isdigit()}
-        return Team(self.model, "last_checkpoint()").share(steps[max(steps)] if steps else None)[0]
+        return ModelRanks(self.model, "last_checkpoint()").all_gather(steps[max(steps)] if steps else None)[0]
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         # As under DDP, ranks may use different parameters unless the user rules that out.
@@ -93,7 +94,7 @@ class HSDPTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = self.args.output_dir if output_dir is None else output_dir
         save_pretrained(self.model, folder)
-        with Team(self.model, "save_model()").together():
+        with ModelRanks(self.model, "save_model()").fail_together():
             if self.args.should_save:
                 processor = self.processing_class
                 if processor is None:
@@ -106,7 +107,8 @@ class HSDPTrainer(Trainer):
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)
-        Team(self.model, "Saving a checkpoint").share(None)  # any rank may read it next
+        # Any rank may read the checkpoint next, so wait until all have written their part.
+        ModelRanks(self.model, "Saving a checkpoint").all_gather(None)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         save(Path(output_dir, _STATE), self.model, self._own_optimizer())
@@ -115,7 +117,8 @@ class HSDPTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if Path(resume_from_checkpoint, _STATE).exists():
-            return  # the weights come with the optimizer, so that a damaged checkpoint changes neither
+            # The weights are loaded later, with the optimizer, so that a damaged checkpoint changes neither.
+            return
         if any(Path(resume_from_checkpoint, name).exists() for name in (OPTIMIZER_NAME, SCHEDULER_NAME)):
             raise HSDPError(
                 f"'{resume_from_checkpoint}' has no '{_STATE}' folder, so its optimizer cannot be restored. "
@@ -125,7 +128,7 @@ class HSDPTrainer(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and Path(checkpoint, _STATE).exists():
-            with Team(self.model, "Reading the learning-rate schedule").together():
+            with ModelRanks(self.model, "Reading the learning-rate schedule").fail_together():
                 schedule = torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True)
             load(Path(checkpoint, _STATE), self.model, self._own_optimizer())
             self.lr_scheduler.load_state_dict(schedule)

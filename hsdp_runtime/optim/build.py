@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from ..errors import HSDPError
 from .optimizer import ShardedOptimizer
 from .overflow import share_overflows
-from .recipe import Group, Recipe
+from .spec import Group, OptimizerSpec
 from .swap_config import OptimizerSwapConfig, as_swap_config
 
 
@@ -36,8 +36,8 @@ def build_optimizer(
         )
     if not isinstance(fp32_main_params, bool):
         raise HSDPError(f"fp32_main_params must be True or False, not {fp32_main_params!r}.")
-    recipe = Recipe(optimizer_class, options, fp32_main_params, as_swap_config(swap))
-    optimizer = ShardedOptimizer(_as_groups(model_or_param_groups), recipe)
+    spec = OptimizerSpec(optimizer_class, options, fp32_main_params, as_swap_config(swap))
+    optimizer = ShardedOptimizer(_as_groups(model_or_param_groups), spec)
     share_overflows()
     return optimizer
 

@@ -77,7 +77,11 @@ def _group_by_split(params: Iterable[torch.Tensor]) -> dict[Split, list[torch.Te
 
 
 def _merge_neighbours(grads: list[torch.Tensor]) -> list[torch.Tensor]:
-    """A unit's gradients lie end to end in one buffer, and NPUs take a launch for every few tensors."""
+    """Merge gradients that are adjacent in memory into one tensor.
+
+    A unit's gradients lie end to end in one buffer. An NPU launches a kernel for every few tensors, so fewer
+    tensors mean fewer launches.
+    """
     merged: list[torch.Tensor] = []
     for grad in grads:
         if grad.is_sparse:
@@ -111,7 +115,7 @@ def _norm(
     if not groups:
         return norm
     is_maximum = math.isinf(order)
-    # A backend's maximum may drop a NaN, so whether there is one travels beside it.
+    # A backend's MAX reduction may drop a NaN, so a second element says whether the norm is NaN.
     message = (
         torch.stack([norm.nan_to_num(0.0, math.inf), norm.isnan().to(dtype)])
         if is_maximum

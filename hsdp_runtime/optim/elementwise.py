@@ -1,11 +1,11 @@
-"""The optimizers that update each element by itself, so that any part of any tensor can step alone."""
+"""torch's element-wise optimizers. They can update a shard without seeing the rest of the tensor."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from torch import optim
 
-# Subclasses do not count: they may compute anything.
+# Subclasses are not included, because they may compute anything.
 ELEMENTWISE = (
     optim.Adadelta,
     optim.Adagrad,
@@ -20,7 +20,7 @@ ELEMENTWISE = (
     optim.SGD,
 )
 
-#: Their state that is one number for a whole parameter. All the rest has the parameter's shape.
+#: State that is one number for each parameter. All their other state has the parameter's shape.
 COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 
 SWAPPABLE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")

@@ -12,7 +12,7 @@ from ..scheduler.optimizer_guard import successor_of
 from .elementwise import COUNTERS, SWAPPABLE
 from .layout_facts import Layout, optimizers_in, snapshot_training_layout, tensor_layout
 
-# State that torch's optimizers keep for each element, so that any other shape is a fault.
+# torch's optimizers keep this state for each element, so it must have the parameter's shape.
 _PER_ELEMENT = {*SWAPPABLE, "sum", "square_avg", "acc_delta", "grad_avg", "exp_inf", "ax", "main_param"}
 _FACTOR = re.compile(r"(^|_)(row|col|column|factor)s?(_|$)")
 
@@ -51,7 +51,7 @@ class LayoutFinding:
 
 
 def validate_optimizer_layout(model: nn.Module, optimizer: Any) -> list[LayoutFinding]:
-    """This rank's faults; none if all is well. It neither communicates nor changes anything."""
+    """The faults on this rank, or an empty list. The call neither communicates nor changes anything."""
     parameters = snapshot_training_layout(model, optimizer)["parameters"]
     is_sharded = bool(schedulers_in(model))
     findings = list(_stale_parameters(optimizer))
@@ -60,13 +60,13 @@ def validate_optimizer_layout(model: nn.Module, optimizer: Any) -> list[LayoutFi
         if is_sharded and not expected["is_dtensor"] and expected["shape"][:1] == [0]:
             fault = "empty_shard", "is an empty plain tensor, not a DTensor"
             findings.append(_finding(name, "parameter", fault, expected, expected))
-        for role, actual in _companions(layouts):
+        for role, actual in _related_tensors(layouts):
             if difference := _difference(expected, actual):
                 findings.append(_finding(name, role, difference, expected, actual))
     return findings
 
 
-def _companions(layouts: dict[str, Any]) -> Iterator[tuple[str, Layout]]:
+def _related_tensors(layouts: dict[str, Any]) -> Iterator[tuple[str, Layout]]:
     """The tensors that ought to have the parameter's layout."""
     for role in ("main_param", "grad", "main_grad"):
         if layouts[role] and not (role == "main_grad" and layouts[role] == layouts["grad"]):
@@ -75,7 +75,7 @@ def _companions(layouts: dict[str, Any]) -> Iterator[tuple[str, Layout]]:
     for path, layout in layouts["state"].items():
         key = path.rpartition(".")[2]
         if layout["shape"] and key not in COUNTERS and not _FACTOR.search(key):
-            # In a list, such as Shampoo's preconditioners, a matching shape is chance.
+            # An item of a list, such as a Shampoo preconditioner, has the parameter's shape only by chance.
             looks_alike = layout["shape"] in (param["shape"], param["local_shape"]) and not key.isdigit()
             if looks_alike or key in _PER_ELEMENT:
                 yield f"state.{path}", layout
@@ -103,12 +103,12 @@ def _difference(expected: Layout, actual: Layout) -> tuple[str, str] | None:
 def _finding(name: str, role: str, fault: tuple[str, str], expected: Layout, actual: Layout) -> LayoutFinding:
     kind, predicate = fault
     facts = {"kind": kind, "tensor": role, "expected": expected, "actual": actual}
-    # build_optimizer() and clip_grad_norm_() redistribute such a gradient, at a cost; other code may not.
-    is_mendable = kind == "placements" and role == "grad"
+    # build_optimizer() and clip_grad_norm_() redistribute such a gradient, so it is only a warning.
+    is_recoverable = kind == "placements" and role == "grad"
     remedy = _REMEDIES["grad" if role == "main_grad" else role.partition(".")[0]]
     message = f"{role} of '{name}' {predicate}."
     return LayoutFinding(
-        name, "warning" if is_mendable else "error", message, facts, _WHY_UNSAFE[kind], remedy
+        name, "warning" if is_recoverable else "error", message, facts, _WHY_UNSAFE[kind], remedy
     )
 
 

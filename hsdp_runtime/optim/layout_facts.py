@@ -1,4 +1,4 @@
-"""Where the parts of tensors live, as JSON-ready data. Nothing here communicates or reads values."""
+"""Describes how tensors are sharded, as JSON-ready data. Nothing here communicates or reads values."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -40,12 +40,12 @@ def tensor_layout(tensor: torch.Tensor) -> Layout:
             "dim_names": mesh.mesh_dim_names and list(mesh.mesh_dim_names),
             "ranks": mesh.mesh.flatten().tolist(),
         }
-        layout["placements"] = [_spelt(placement) for placement in tensor.placements]
+        layout["placements"] = [_placement_name(placement) for placement in tensor.placements]
     return layout
 
 
-def _spelt(placement: Placement) -> str:
-    """torch's own spelling changes between releases."""
+def _placement_name(placement: Placement) -> str:
+    """A placement as text. torch's own `repr` changes between releases, so it is not used."""
     if isinstance(placement, Partial):
         return f"Partial({placement.reduce_op})"
     details = [str(getattr(placement, name)) for name in ("dim", "split_factor") if hasattr(placement, name)]
@@ -57,16 +57,16 @@ def flatten_tensor_layouts(payload: Any) -> dict[str, Layout]:
     return dict(_walk(payload, (), ()))
 
 
-def _walk(value: Any, path: tuple[str, ...], around: tuple[int, ...]) -> Iterator[tuple[str, Layout]]:
+def _walk(value: Any, path: tuple[str, ...], ancestors: tuple[int, ...]) -> Iterator[tuple[str, Layout]]:
     if isinstance(value, torch.Tensor):
         yield ".".join(path), tensor_layout(value)
     elif isinstance(value, dict) and value.keys() == _FIELDS:
         yield ".".join(path), value
-    elif isinstance(value, Mapping | list | tuple) and id(value) not in around:
+    elif isinstance(value, Mapping | list | tuple) and id(value) not in ancestors:
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         for index, (key, item) in enumerate(items):
             name = index if isinstance(key, torch.Tensor) else key  # as in `optimizer.state`
-            yield from _walk(item, (*path, str(name)), (*around, id(value)))
+            yield from _walk(item, (*path, str(name)), (*ancestors, id(value)))
 
 
 def snapshot_training_layout(model: nn.Module, optimizer: Any) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def optimizers_in(root: Any) -> list[Any]:
             if isinstance(vars(item).get("state"), Mapping) and hasattr(item, "param_groups"):
                 found.append(item)
             if not isinstance(item, ShardedOptimizer):
-                queue.extend(value for name, value in vars(item).items() if _may_lead_on(name, value))
+                queue.extend(value for name, value in vars(item).items() if _may_hold_optimizer(name, value))
     if not found and root is not None:
         raise HSDPError(
             f"Found no optimizer in {type(root).__name__}. Pass one, a list of them, or an object that "
@@ -116,7 +116,7 @@ def optimizers_in(root: Any) -> list[Any]:
     return found
 
 
-def _may_lead_on(name: str, value: Any) -> bool:
+def _may_hold_optimizer(name: str, value: Any) -> bool:
     members = (
         value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
     )

@@ -10,18 +10,21 @@ from torch.optim import Optimizer
 from ..errors import HSDPError
 from .elementwise import COUNTERS, swappable_keys
 from .main_param import layout_of
-from .slot import Slot, State
+from .param_entry import ParamEntry, State
 
 MAIN_KEY = "main_param"
 
 
-def match_states(saved: Any, groups: Sequence[Sequence[Slot]], elementwise: bool) -> dict[Any, State]:
-    """The saved state of each slot, by its saved index, with full-size tensors cut to this rank's part."""
+def match_states(saved: Any, groups: Sequence[Sequence[ParamEntry]], elementwise: bool) -> dict[Any, State]:
+    """Each parameter's saved state, by its saved index. Unsharded tensors are cut to this rank's shard."""
     if not (isinstance(saved, Mapping) and "state" in saved and "param_groups" in saved):
         raise HSDPError(
             "load_state_dict() needs an optimizer's state_dict(), with 'state' and 'param_groups'."
         )
-    theirs, ours = [len(group["params"]) for group in saved["param_groups"]], [len(slots) for slots in groups]
+    theirs, ours = (
+        [len(group["params"]) for group in saved["param_groups"]],
+        [len(entries) for entries in groups],
+    )
     if theirs != ours:
         raise HSDPError(
             f"The saved optimizer has groups of {theirs} parameters, but this one has {ours}. "
@@ -29,15 +32,15 @@ def match_states(saved: Any, groups: Sequence[Sequence[Slot]], elementwise: bool
         )
     return {
         index: {
-            key: _fit(slot, key, value, elementwise) for key, value in saved["state"].get(index, {}).items()
+            key: _fit(entry, key, value, elementwise) for key, value in saved["state"].get(index, {}).items()
         }
-        for group, slots in zip(saved["param_groups"], groups, strict=True)
-        for index, slot in zip(group["params"], slots, strict=True)
+        for group, entries in zip(saved["param_groups"], groups, strict=True)
+        for index, entry in zip(group["params"], entries, strict=True)
     }
 
 
 def check_kind(saved: Any, optimizer_class: type[Optimizer], groups: Sequence[Mapping[str, Any]]) -> None:
-    """Another optimizer's state would load, and fail only in the next step."""
+    """Refuse the state of another kind of optimizer. torch would load it, and fail in the next step."""
     for ours, theirs in zip(groups, saved["param_groups"], strict=True):
         needed = set(swappable_keys(optimizer_class, {**ours, **theirs}))
         for index in theirs["params"]:
@@ -49,19 +52,20 @@ def check_kind(saved: Any, optimizer_class: type[Optimizer], groups: Sequence[Ma
                 )
 
 
-def _fit(slot: Slot, key: object, value: Any, elementwise: bool) -> Any:
-    param = slot.param
+def _fit(entry: ParamEntry, key: object, value: Any, elementwise: bool) -> Any:
+    param = entry.param
     if not isinstance(value, torch.Tensor):
         return value
     if key in COUNTERS:
         return value.clone()
     if value.shape != param.shape and not (elementwise or key == MAIN_KEY):
-        return value  # factored, or of some other form that only its optimizer knows
+        # The state is factored, or has some other form that only its optimizer knows.
+        return value
     if value.shape == param.shape and isinstance(param, DTensor) and not isinstance(value, DTensor):
-        value = slot.part_of(value.detach())
+        value = entry.shard_of(value.detach())
     if layout_of(value) != layout_of(param):
         raise HSDPError(
-            f"The saved '{key}' of '{slot.name}' is {_describe(value)}, but the parameter is "
+            f"The saved '{key}' of '{entry.name}' is {_describe(value)}, but the parameter is "
             f"{_describe(param)}. Check that this is the same model; load() converts between meshes."
         )
     return value

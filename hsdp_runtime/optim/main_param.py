@@ -26,21 +26,24 @@ def laid_out_like(param: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for tensors whose local parts cover the same elements."""
+    """A value that is equal for two tensors when their local parts cover the same elements."""
     split = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
     return tensor.shape, own_part(tensor).shape, split
 
 
 def main_copy_of(param: torch.Tensor) -> torch.Tensor:
-    """The copy that an earlier optimizer left, whose precision is worth keeping, or a new one."""
+    """A new fp32 copy of `param`, or the one that an earlier optimizer left, which is more precise."""
     main = getattr(param, "main_param", None)
     if main is not None and layout_of(main) == layout_of(param) and main.device == param.device:
         return main
     return laid_out_like(param, own_part(param).detach().float())
 
 
-def take_edits(main: torch.Tensor, weights: torch.Tensor) -> None:
-    """Let `weights` win wherever they are not `main` rounded. Version counters would miss some writes."""
+def apply_weight_edits(main: torch.Tensor, weights: torch.Tensor) -> None:
+    """Copy into `main` the elements of `weights` that were edited since the last step.
+
+    Version counters miss some writes, so an element counts as edited when `main` does not round to it.
+    """
     torch.where(main.to(weights.dtype) == weights, main, weights, out=main)
 
 
@@ -52,7 +55,8 @@ def attach(param: Any, main: torch.Tensor) -> None:
         sharded.keep_gradients_in(main.dtype)
         sharded.set_grad(param.grad)
     if _widen not in (accumulation_hooks(param) or {}).values():
-        trainable = param.requires_grad  # a frozen parameter refuses hooks, but may thaw
+        # A frozen parameter refuses hooks, but needs this one if it is unfrozen later.
+        trainable = param.requires_grad
         param.requires_grad_().register_post_accumulate_grad_hook(_widen)
         param.requires_grad_(trainable)
     _widen(param)
@@ -66,14 +70,14 @@ def detach(param: Any) -> None:
             sharded.keep_gradients_in(param.dtype)
 
 
-def clear_mirror(param: Any) -> None:
-    """After `.grad` was dropped, drop `main_grad` too."""
+def sync_main_grad(param: Any) -> None:
+    """Make `main_grad` follow `.grad` after that was dropped or replaced."""
     if "main_grad" in vars(param):
         param.main_grad = param.grad
 
 
 def _widen(param: Any) -> None:
-    """For gradients that autograd delivers itself: the first becomes fp32, and the next are added to it."""
+    """Cast a gradient that autograd accumulated to fp32, so that later ones are added to it in fp32."""
     if "main_param" in vars(param) and param.grad is not None and param.grad.dtype in HALF:
         assign_grad(param, param.grad.detach().float())
-        clear_mirror(param)
+        sync_main_grad(param)

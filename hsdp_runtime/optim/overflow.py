@@ -1,7 +1,8 @@
 """Makes `GradScaler` see an overflow on every rank when one rank's shard holds it.
 
-DTensor's own handler asks only the ranks that split the first gradient, so none if that is a scalar, and
-sends the flag from where the gradients are, which a device-only group refuses under `cpu_offload`.
+This replaces DTensor's own handler, which has two faults. It reduces the flag only over the ranks that shard
+the first gradient, and there are none if that is a scalar. It also sends the flag from the gradients' device.
+Under `cpu_offload` that is the host, which a device-only process group refuses.
 """
 
 from functools import cache
@@ -17,10 +18,10 @@ from ..compat.optimizers import after_unscaling_dtensors
 
 @cache
 def share_overflows() -> None:
-    after_unscaling_dtensors(_agree)
+    after_unscaling_dtensors(_all_reduce_flag)
 
 
-def _agree(grads: list[torch.Tensor], overflowed: torch.Tensor) -> None:
+def _all_reduce_flag(grads: list[torch.Tensor], overflowed: torch.Tensor) -> None:
     meshes = {id(grad.device_mesh): grad.device_mesh for grad in grads if isinstance(grad, DTensor)}
     groups = {group: mesh.device_type for mesh in meshes.values() for group in mesh.get_all_groups()}
     for group, device_type in groups.items():

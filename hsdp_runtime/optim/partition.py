@@ -1,4 +1,4 @@
-"""Groups of whole state tensors that travel together, and their homes in host memory."""
+"""Splits swapped optimizer state into partitions, and lays each out in host buffers."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,56 +7,63 @@ from typing import NamedTuple
 import torch
 
 from ..comm.accelerator import Accelerator
-from .slot import Slot
+from .param_entry import ParamEntry
 
-#: The state of each parameter that is swapped.
-Wanted = Mapping[Slot, tuple[str, ...]]
+#: For each parameter, the keys of its state that are swapped.
+SwappedKeys = Mapping[ParamEntry, tuple[str, ...]]
 
 
-class Home(NamedTuple):
-    """Where one state tensor rests: `tensor` shows the elements from `offset` on in a host buffer."""
+class HostView(NamedTuple):
+    """One state tensor in host memory. `tensor` views a partition's buffer from element `offset` on."""
 
     tensor: torch.Tensor
     offset: int
 
     def within(self, buffer: torch.Tensor, offset: int) -> torch.Tensor:
+        """A view of another buffer with the same shape and strides."""
         return _shaped_like(self.tensor, buffer, offset)
 
 
 class Partition:
-    def __init__(self, wanted: Wanted, device: Accelerator) -> None:
+    """State tensors that move between the host and the device together."""
+
+    def __init__(self, swapped: SwappedKeys, device: Accelerator) -> None:
         sizes: Counter[torch.dtype] = Counter()
         offsets = {}
-        for slot, keys in wanted.items():
+        for entry, keys in swapped.items():
             for key in keys:
-                offsets[slot, key] = sizes[slot.state_dtype]
-                sizes[slot.state_dtype] += slot.target.numel()
-        #: Widest first, so that each starts on an element's boundary when they follow one another.
+                offsets[entry, key] = sizes[entry.state_dtype]
+                sizes[entry.state_dtype] += entry.target.numel()
+        #: One buffer for each dtype. The widest comes first, so that all stay aligned when they are copied
+        #: end to end into a staging buffer.
         self.buffers = {
             dtype: device.host_empty(sizes[dtype], dtype).zero_()
             for dtype in sorted(sizes, key=lambda dtype: -dtype.itemsize)
         }
         self.nbytes = sum(buffer.nbytes for buffer in self.buffers.values())
-        self.homes: dict[Slot, dict[str, Home]] = {slot: {} for slot in wanted}
-        for (slot, key), offset in offsets.items():
-            # The strides that the optimizer would choose, on which its fused kernels insist.
-            model = torch.empty_like(slot.target, device="meta")
-            self.homes[slot][key] = Home(_shaped_like(model, self.buffers[slot.state_dtype], offset), offset)
+        self.host_views: dict[ParamEntry, dict[str, HostView]] = {entry: {} for entry in swapped}
+        for (entry, key), offset in offsets.items():
+            # Fused kernels need state with the strides that the optimizer itself would choose.
+            template = torch.empty_like(entry.target, device="meta")
+            self.host_views[entry][key] = HostView(
+                _shaped_like(template, self.buffers[entry.state_dtype], offset), offset
+            )
 
 
-def _shaped_like(model: torch.Tensor, buffer: torch.Tensor, offset: int) -> torch.Tensor:
-    return buffer.as_strided(model.shape, model.stride(), buffer.storage_offset() + offset)
+def _shaped_like(template: torch.Tensor, buffer: torch.Tensor, offset: int) -> torch.Tensor:
+    return buffer.as_strided(template.shape, template.stride(), buffer.storage_offset() + offset)
 
 
-def split_evenly(wanted: Wanted, count: int) -> list[Wanted]:
+def split_evenly(swapped: SwappedKeys, count: int) -> list[SwappedKeys]:
     """At most `count` parts of about equal bytes: each parameter, largest first, joins the lightest."""
     sizes = {
-        slot: slot.target.numel() * slot.state_dtype.itemsize * len(keys) for slot, keys in wanted.items()
+        entry: entry.target.numel() * entry.state_dtype.itemsize * len(keys)
+        for entry, keys in swapped.items()
     }
-    parts: list[dict[Slot, tuple[str, ...]]] = [{} for _ in range(min(count, len(wanted)))]
+    parts: list[dict[ParamEntry, tuple[str, ...]]] = [{} for _ in range(min(count, len(swapped)))]
     loads = [0] * len(parts)
-    for slot in sorted(wanted, key=lambda slot: -sizes[slot]):
+    for entry in sorted(swapped, key=lambda entry: -sizes[entry]):
         lightest = loads.index(min(loads))
-        parts[lightest][slot] = wanted[slot]
-        loads[lightest] += sizes[slot]
+        parts[lightest][entry] = swapped[entry]
+        loads[lightest] += sizes[entry]
     return list(parts)

@@ -1,4 +1,4 @@
-"""Optimizer state that rests in host memory, and visits the device a partition at a time."""
+"""Keeps optimizer state in host memory, and moves it to the device one partition at a time."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,120 +9,126 @@ import torch
 from ..comm import accelerator
 from ..comm.accelerator import Accelerator, Event
 from ..sharding.param import own_part
-from .partition import Partition, Wanted, split_evenly
-from .slot import Slot, State
+from .param_entry import ParamEntry, State
+from .partition import Partition, SwappedKeys, split_evenly
 from .swap_config import OptimizerSwapConfig
 
-#: Tensors on the device that stand in for a parameter's state during one update.
-StandIns = Mapping[Slot, Mapping[str, torch.Tensor]]
-Update = Callable[[Sequence[Slot], StandIns], None]
+#: For each parameter, the copies of its swapped state that are on the device during one update.
+DeviceState = Mapping[ParamEntry, Mapping[str, torch.Tensor]]
+Update = Callable[[Sequence[ParamEntry], DeviceState], None]
 States = Mapping[torch.Tensor, State]
 
 
 class StateSwap:
     def __init__(self, config: OptimizerSwapConfig) -> None:
         self._config = config
-        self._wanted: Wanted = {}
+        self._swapped: SwappedKeys = {}
         self._partitions: dict[torch.device, list[Partition]] = {}
 
-    def plan(self, swappable: Wanted, states: States) -> None:
-        """Give each tensor a home, and move there what is not there yet: new, loaded or assigned state."""
-        wanted = {}
-        for slot, keys in swappable.items():
+    def plan(self, swappable: SwappedKeys, states: States) -> None:
+        """Choose the state to swap, and move any of it that is new, loaded or assigned to the host."""
+        swapped = {}
+        for entry, keys in swappable.items():
             chosen = tuple(key for key in keys if key in (self._config.state_keys or keys))
             # An offloaded parameter is updated on the host, where its state is already.
-            is_large = not slot.offloaded and slot.target.numel() >= max(self._config.min_numel, 1)
-            if chosen and is_large and (slot.param.requires_grad or states.get(slot.param)):
-                wanted[slot] = chosen
-        if wanted != self._wanted:
+            is_large = not entry.offloaded and entry.target.numel() >= max(self._config.min_numel, 1)
+            if chosen and is_large and (entry.param.requires_grad or states.get(entry.param)):
+                swapped[entry] = chosen
+        if swapped != self._swapped:
             self._partitions = {
-                device: self._partition(wanted, device) for device in {slot.target.device for slot in wanted}
+                device: self._partition(swapped, device)
+                for device in {entry.target.device for entry in swapped}
             }
-            self._wanted = wanted
+            self._swapped = swapped
         for partitions in self._partitions.values():
             for partition in partitions:
-                _send_home(partition, states)
+                _move_to_host(partition, states)
 
-    def _partition(self, wanted: Wanted, device: torch.device) -> list[Partition]:
-        here = {slot: keys for slot, keys in wanted.items() if slot.target.device == device}
+    def _partition(self, swapped: SwappedKeys, device: torch.device) -> list[Partition]:
+        here = {entry: keys for entry, keys in swapped.items() if entry.target.device == device}
         parts = split_evenly(here, self._config.swap_times)
         return [Partition(part, accelerator.for_device(device)) for part in parts]
 
-    def holds(self, slot: Slot, key: str) -> bool:
-        return key in self._wanted.get(slot, ())
+    def holds(self, entry: ParamEntry, key: str) -> bool:
+        return key in self._swapped.get(entry, ())
 
-    def step(self, slots: Sequence[Slot], states: States, update: Update) -> None:
-        """Call `update` so that it covers each of `slots` once."""
-        update([slot for slot in slots if slot not in self._wanted], {})
-        due = set(slots)
+    def step(self, entries: Sequence[ParamEntry], states: States, update: Update) -> None:
+        """Call `update` so that it covers each of `entries` once."""
+        update([entry for entry in entries if entry not in self._swapped], {})
+        due = set(entries)
         for device, partitions in self._partitions.items():
-            visits = []
+            pending = []
             for partition in partitions:
-                members = [slot for slot in partition.homes if slot in due]
-                known = {slot: keys for slot in members if (keys := _present(partition, slot, states))}
-                # The optimizer allocates new state itself, so that happens before there is any staging.
+                members = [entry for entry in partition.host_views if entry in due]
+                known = {entry: keys for entry in members if (keys := _present(partition, entry, states))}
+                # In a parameter's first step the optimizer allocates its state on the device. That step runs
+                # here, before the staging buffers take memory too.
                 if len(known) < len(members):
-                    update([slot for slot in members if slot not in known], {})
-                    _send_home(partition, states)
+                    update([entry for entry in members if entry not in known], {})
+                    _move_to_host(partition, states)
                 if known:
-                    visits.append((partition, known))
-            if visits:
+                    pending.append((partition, known))
+            if pending:
                 _pipeline(
-                    visits, update, accelerator.for_device(device), self._config.packed_swap is not False
+                    pending, update, accelerator.for_device(device), self._config.packed_swap is not False
                 )
 
 
-def _present(partition: Partition, slot: Slot, states: States) -> list[str]:
-    state = states.get(slot.param, {})
-    return [key for key in partition.homes[slot] if state.get(key) is not None]
+def _present(partition: Partition, entry: ParamEntry, states: States) -> list[str]:
+    state = states.get(entry.param, {})
+    return [key for key in partition.host_views[entry] if state.get(key) is not None]
 
 
-def _send_home(partition: Partition, states: States) -> None:
-    for slot, homes in partition.homes.items():
-        for key in _present(partition, slot, states):
-            state, home = states[slot.param], homes[key].tensor
-            if own_part(state[key]) is not home:
-                state[key] = slot.outer_value(key, home.copy_(own_part(state[key])))
+def _move_to_host(partition: Partition, states: States) -> None:
+    for entry, host_views in partition.host_views.items():
+        for key in _present(partition, entry, states):
+            state, view = states[entry.param], host_views[key].tensor
+            if own_part(state[key]) is not view:
+                state[key] = entry.outer_value(key, view.copy_(own_part(state[key])))
 
 
-class _Visit:
-    """A partition on the device. Its memory is the compute stream's, which must wait before freeing it."""
+class _DevicePartition:
+    """A partition's copy on the device.
+
+    Its memory is allocated on the compute stream, which must wait for the transfers before freeing it.
+    """
 
     def __init__(
         self,
         partition: Partition,
-        keys: Mapping[Slot, Iterable[str]],
+        keys: Mapping[ParamEntry, Iterable[str]],
         staging: torch.Tensor | None,
         device: Accelerator,
     ) -> None:
         self._device = device
         self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []  # on the host, on the device
-        self.stand_ins: dict[Slot, dict[str, torch.Tensor]] = {slot: {} for slot in keys}
+        self.device_state: dict[ParamEntry, dict[str, torch.Tensor]] = {entry: {} for entry in keys}
         staged, start = {}, 0
         if staging is not None:
             for dtype, buffer in partition.buffers.items():
                 staged[dtype] = staging[start : start + buffer.nbytes].view(dtype)
                 self._pairs.append((buffer, staged[dtype]))
                 start += buffer.nbytes
-        for slot in keys:
-            for key in keys[slot]:
-                home = partition.homes[slot][key]
-                dtype, numel = home.tensor.dtype, home.tensor.numel()
+        for entry in keys:
+            for key in keys[entry]:
+                view = partition.host_views[entry][key]
+                dtype, numel = view.tensor.dtype, view.tensor.numel()
                 if staging is None:
                     flat = device.empty(numel, dtype)
-                    self._pairs.append((partition.buffers[dtype].narrow(0, home.offset, numel), flat))
-                    self.stand_ins[slot][key] = home.within(flat, 0)
+                    self._pairs.append((partition.buffers[dtype].narrow(0, view.offset, numel), flat))
+                    self.device_state[entry][key] = view.within(flat, 0)
                 else:
-                    self.stand_ins[slot][key] = home.within(staged[dtype], home.offset)
-        #: The end of its latest transfer.
-        self.moved = self._transfer((there, here) for here, there in self._pairs)
+                    self.device_state[entry][key] = view.within(staged[dtype], view.offset)
+        #: The event that marks the end of its latest transfer.
+        self.moved = self._transfer((copy, host) for host, copy in self._pairs)
 
-    def send_back(self) -> None:
+    def copy_to_host(self) -> None:
         self.moved = self._transfer(self._pairs)
 
     def _transfer(self, copies: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Event:
         device = self._device
-        computed = device.record()  # covers the update, and whatever used this memory before
+        # The copies must wait for the update, and for whatever used this memory before.
+        computed = device.record()
         with device.use(device.transfer_stream):
             device.wait(computed)
             for target, source in copies:
@@ -131,30 +137,32 @@ class _Visit:
 
 
 def _pipeline(
-    plan: Sequence[tuple[Partition, Mapping[Slot, Iterable[str]]]],
+    plan: Sequence[tuple[Partition, Mapping[ParamEntry, Iterable[str]]]],
     update: Update,
     device: Accelerator,
     packed: bool,
 ) -> None:
-    """While one partition is updated, the one before leaves and the next arrives in its place."""
+    """Update each partition in turn, while the previous one is copied out and the next is copied in."""
     # The staging buffers last for one step, so that forward and backward can use their memory.
     sizes = [max(partition.nbytes for partition, _ in plan[turn::2]) for turn in range(min(2, len(plan)))]
     stagings = cycle([device.empty(size, torch.uint8) if packed else None for size in sizes])
-    visits: deque[_Visit] = deque()
+    on_device: deque[_DevicePartition] = deque()
     try:
-        visits.append(_Visit(*plan[0], next(stagings), device))
+        on_device.append(_DevicePartition(*plan[0], next(stagings), device))
         for following in [*plan[1:], None]:
-            current = visits[-1]
+            current = on_device[-1]
             if following:
-                if len(visits) == 2:
-                    if not packed:  # a staging buffer is safe already: one stream empties and fills it
-                        device.wait(visits[0].moved)
-                    visits.popleft()
-                visits.append(_Visit(*following, next(stagings), device))
+                if len(on_device) == 2:
+                    # One stream empties and refills a staging buffer, so only unpacked copies need a wait.
+                    if not packed:
+                        device.wait(on_device[0].moved)
+                    on_device.popleft()
+                on_device.append(_DevicePartition(*following, next(stagings), device))
             device.wait(current.moved)
-            update(list(current.stand_ins), current.stand_ins)
-            current.send_back()
+            update(list(current.device_state), current.device_state)
+            current.copy_to_host()
     finally:
         with device.use(device.transfer_stream):
             done = device.record()
-        done.synchronize()  # from here on anyone may read the state, and its device memory may go
+        # After this wait the host may read the state, and its device memory may be freed.
+        done.synchronize()

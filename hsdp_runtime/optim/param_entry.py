@@ -15,8 +15,12 @@ from .elementwise import COUNTERS
 State = dict[Any, Any]
 
 
-class Slot:
-    """`target` is what the stock optimizer updates: the parameter or its main copy, whole or local."""
+class ParamEntry:
+    """A parameter, and the `target` that the stock optimizer updates for it.
+
+    The target is the parameter or its fp32 main copy. An element-wise optimizer gets the local tensor of
+    that, and any other gets the DTensor.
+    """
 
     def __init__(self, param: torch.Tensor, name: str, elementwise: bool, wants_main: bool) -> None:
         self.param = param
@@ -39,7 +43,11 @@ class Slot:
         return own_part(self.param).detach()
 
     def _make_main(self, even_if_frozen: bool = False) -> bool:
-        """Frozen parameters get none until they thaw: under LoRA it would triple the model's size."""
+        """Make the fp32 main copy if it is due, and return whether it was made now.
+
+        A frozen parameter gets none until it is unfrozen. Under LoRA, copies of the frozen weights would
+        triple the model's size.
+        """
         if self.main is not None:
             return False
         if not (even_if_frozen or self.param.requires_grad or self.param.grad is not None):
@@ -53,7 +61,7 @@ class Slot:
         return torch.float32 if self._wants_main else self.param.dtype
 
     def attach(self) -> None:
-        """The only change to the parameter, made once all checks have passed."""
+        """Attach the main copy to the parameter, or remove an old one. Call it after all checks pass."""
         if self.main is None:
             main_param.detach(self.param)
         else:
@@ -63,7 +71,7 @@ class Slot:
         if self._wants_main and self._make_main():
             self.attach()
         if self.main is not None:
-            main_param.take_edits(own_part(self.main), self._weights())
+            main_param.apply_weight_edits(own_part(self.main), self._weights())
 
     def load_main(self, local: torch.Tensor | None) -> None:
         if self._wants_main and self._make_main(even_if_frozen=local is not None):
@@ -75,7 +83,7 @@ class Slot:
         if self.main is not None:
             self._weights().copy_(own_part(self.main))
 
-    def lend_gradient(self) -> None:
+    def set_target_grad(self) -> None:
         param, grad = self.param, self.param.grad
         if self.target is param:
             return
@@ -93,7 +101,7 @@ class Slot:
             grad = grad.to(self.target.dtype)
         self.target.grad = grad
 
-    def take_gradient_back(self) -> None:
+    def clear_target_grad(self) -> None:
         if self.target is not self.param:
             self.target.grad = None
 
@@ -107,14 +115,14 @@ class Slot:
             return main_param.laid_out_like(self.param, value.to(self.state_dtype))
         return value
 
-    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
-        """A full-size tensor as a DTensor laid out like the parameter, with no communication."""
+    def shard_of(self, full: torch.Tensor) -> torch.Tensor:
+        """This rank's shard of an unsharded tensor, laid out like the parameter. It does not communicate."""
         outer = self.sharded.parallel_spec if self.sharded else spec_of(self.param)
         if outer is not None:
-            whole = local_of(distribute_tensor(whole, outer.mesh, outer.placements, src_data_rank=None))
-        return main_param.laid_out_like(self.param, whole[self.sharded.rows] if self.sharded else whole)
+            full = local_of(distribute_tensor(full, outer.mesh, outer.placements, src_data_rank=None))
+        return main_param.laid_out_like(self.param, full[self.sharded.rows] if self.sharded else full)
 
-    def own_copy(self, key: object, value: torch.Tensor) -> torch.Tensor:
-        """Loaded state of the parameter's shape, in memory that this optimizer alone writes."""
+    def copy_of_state(self, key: object, value: torch.Tensor) -> torch.Tensor:
+        """A copy of loaded state on the target's device, so that a step never writes the caller's tensor."""
         local = torch.empty_like(self.target, dtype=self.state_dtype)
         return self.outer_value(key, local.copy_(own_part(value)))

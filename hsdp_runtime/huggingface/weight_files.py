@@ -26,7 +26,7 @@ class WeightFiles:
         #: The path of a file that lies beside the weights, if there is one.
         self.find = _on_disk(path) if path.exists() else _on_hub(self.name, revision)
         #: Each tensor's shape and dtype, as a meta tensor.
-        self.outlines: dict[str, torch.Tensor] = {}
+        self.meta_tensors: dict[str, torch.Tensor] = {}
         self._paths: dict[str, Path] = {}
         main = path if path.is_file() else next(filter(None, map(self.find, (WEIGHTS, INDEX, ADAPTER))), None)
         if main is None and not path.exists():
@@ -66,13 +66,13 @@ class WeightFiles:
                     part = file.get_slice(key)
                     shape = part.get_shape()
                     dtype = (part[:0] if shape and all(shape) else file.get_tensor(key)).dtype
-                    self.outlines[key] = torch.empty(shape, dtype=dtype, device="meta")
+                    self.meta_tensors[key] = torch.empty(shape, dtype=dtype, device="meta")
                     self._paths[key] = path
         except (SafetensorError, OSError) as error:
             raise HSDPError(f"'{path}' is damaged, incomplete or not a safetensors file: {error}") from error
 
     def read(self, key: str) -> torch.Tensor:
-        """A mapping of the file: only the rows that get used are read, and they go with the tensor."""
+        """A memory-mapped tensor. Only the rows that are used get read, and they are freed with it."""
         with safe_open(self._paths[key], "pt") as file:
             return file.get_tensor(key)
 

@@ -1,4 +1,4 @@
-"""From a checkpoint's keys to a model's. transformers renames, fuses and splits tensors on the way in."""
+"""Maps a checkpoint's keys to a model's. transformers renames, fuses and splits tensors as it loads."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -36,7 +36,7 @@ class KeyMap:
         return [Conversion(key, [key]) for key in keys]
 
     def unexplained(self, missing: list[str], unexpected: list[str]) -> tuple[list[str], list[str]]:
-        """Of the names that only the model has, and only the checkpoint, those that should not be so."""
+        """Drop from the `missing` and `unexpected` names those that the model declares harmless."""
         return missing, unexpected
 
     def remember(self) -> None:
@@ -118,7 +118,8 @@ class _Fusion(Conversion):
         )
 
     def run(self, read: Read, row: int | None = None) -> dict[str, torch.Tensor]:
-        rule = copy.deepcopy(self._rule)  # it holds its inputs
+        # A rule stores its inputs, so each run uses a copy.
+        rule = copy.deepcopy(self._rule)
         for pattern, keys in self._keys_by_pattern.items():
             for key in keys if row is None else [keys[row]]:
                 rule.add_tensor(self.name, key, pattern, read(key))

@@ -1,4 +1,4 @@
-"""PEFT: which tensors are the base model's and which the adapters', and how adapters start out."""
+"""PEFT: which tensors belong to the base model and which to adapters, and how adapters are initialised."""
 
 import inspect
 import re
@@ -35,7 +35,7 @@ def base_of(model: Any) -> nn.Module:
 
 
 def _base_modules(module: nn.Module, path: str = "", plain: str = "") -> Iterator[tuple[nn.Module, str, str]]:
-    """The modules that were there before PEFT, each with its prefix now and its prefix then."""
+    """The base model's modules, each with its present name prefix and the one that it had before PEFT."""
     wraps = _is_wrapper(module)
     if not wraps:
         yield module, path, plain
@@ -61,7 +61,7 @@ def base_state(model: nn.Module) -> dict[str, Any]:
 
 
 def adapter_state(model: Any, saved: Iterable[str]) -> dict[str, Any]:
-    """The tensors of the active adapter, under the keys that its file has, and the embeddings `saved` too."""
+    """The active adapter's tensors, by their keys in its file, and any embeddings among the `saved` keys."""
     if not is_peft_model(model) or model.active_peft_config.is_prompt_learning:
         raise HSDPError(
             "This checkpoint is a PEFT adapter. It loads only into a model from get_peft_model() with the "
@@ -69,17 +69,17 @@ def adapter_state(model: Any, saved: Iterable[str]) -> dict[str, Any]:
         )
     from peft import get_peft_model_state_dict
 
-    # PEFT would gather a DTensor, so it gets to choose among stand-ins.
+    # PEFT would gather a DTensor, so it is shown meta tensors to choose from.
     state = model.state_dict(keep_vars=True)
-    stand_ins = {key: torch.empty(value.shape, device="meta") for key, value in state.items()}
-    originals = {id(stand_ins[key]): value for key, value in state.items()}
-    chosen = get_peft_model_state_dict(model, stand_ins, model.active_adapter, save_embedding_layers=False)
+    placeholders = {key: torch.empty(value.shape, device="meta") for key, value in state.items()}
+    originals = {id(placeholders[key]): value for key, value in state.items()}
+    chosen = get_peft_model_state_dict(model, placeholders, model.active_adapter, save_embedding_layers=False)
     adapter = {key: originals[id(value)] for key, value in chosen.items() if id(value) in originals}
     return adapter | {key: state[key] for key in saved if key in state}
 
 
 def export_filter(model: Any) -> Callable[[torch.Tensor], bool]:
-    """Whether an export can need a tensor. One of adapters never needs the frozen matrices in the blocks."""
+    """A test of whether an export may need a tensor. An adapter export needs no frozen matrix of a block."""
     base: Any = base_of(model)
     if not (is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)):
         return lambda tensor: True
@@ -89,7 +89,8 @@ def export_filter(model: Any) -> Callable[[torch.Tensor], bool]:
         for param in dict.values(parameter_table(module))
         if param is not None and param.dim() > 1 and not param.requires_grad
     }
-    for embedding in _embeddings(base):  # saved along when adapted or resized
+    # PEFT saves an embedding too if it was adapted or resized.
+    for embedding in _embeddings(base):
         frozen -= {
             id(param) for module in embedding.modules() for param in dict.values(parameter_table(module))
         }
@@ -112,31 +113,33 @@ def prompt_encoders(model: Any) -> list[nn.Module]:
     return list(getattr(model, "prompt_encoder", {}).values()) if is_peft_model(model) else []
 
 
-def recipes(model: Any, blank: set[nn.Module]) -> list[Callable[[], None]]:
-    """Steps that initialise the adapters among the `blank` modules. Raises if PEFT cannot do that again."""
+def init_steps(model: Any, uninitialised: set[nn.Module]) -> list[Callable[[], None]]:
+    """Steps that initialise the adapters among the `uninitialised` modules. Raises if PEFT cannot."""
     configs: dict[str, Any] = next(
         (vars(each)["peft_config"] for each in model.modules() if "peft_config" in vars(each)), {}
     )
     for name, encoder in (getattr(model, "prompt_encoder", {}) if is_peft_model(model) else {}).items():
         start = getattr(model.peft_config[name], "prompt_tuning_init", "RANDOM")
-        if start != "RANDOM" and not blank.isdisjoint(encoder.modules()):
+        if start != "RANDOM" and not uninitialised.isdisjoint(encoder.modules()):
             raise HSDPError(f"A prompt that starts from embeddings cannot be built on meta. {_REMEDY}")
-    blank = blank & added_modules(model)
+    uninitialised = uninitialised & added_modules(model)
     steps: list[Callable[[], None]] = []
     for path, module in model.named_modules():
         if _is_tuner(module):
             for name, config in configs.items():
-                if not blank.isdisjoint(_holders(module, name)):
-                    steps.append(_tuner_recipe(path, module, name, config))
+                if not uninitialised.isdisjoint(_adapter_modules(module, name)):
+                    steps.append(_tuner_init_step(path, module, name, config))
         elif _is_wrapper(module) and "modules_to_save" in child_table(module):
             copies = [
-                each for each in module.modules_to_save.values() if not blank.isdisjoint(each.modules())
+                each
+                for each in module.modules_to_save.values()
+                if not uninitialised.isdisjoint(each.modules())
             ]
             steps += [partial(_copy, module.original_module, each) for each in copies]
     return steps
 
 
-def _holders(layer: nn.Module, adapter: str) -> Iterator[nn.Module]:
+def _adapter_modules(layer: nn.Module, adapter: str) -> Iterator[nn.Module]:
     for table in layer.children():
         if isinstance(table, nn.ModuleDict) and adapter in table:
             yield from table[adapter].modules()
@@ -144,12 +147,12 @@ def _holders(layer: nn.Module, adapter: str) -> Iterator[nn.Module]:
             yield table
 
 
-def _tuner_recipe(path: str, layer: Any, adapter: str, config: Any) -> Callable[[], None]:
+def _tuner_init_step(path: str, layer: Any, adapter: str, config: Any) -> Callable[[], None]:
     starts = [value for key, value in vars(config).items() if re.fullmatch(r"init_\w*weights", key)]
     variant = type(getattr(layer, "lora_variant", {}).get(adapter)).__name__
     if config.peft_type == "LORA":
         if starts[0] in (True, False, "gaussian") and variant in ("NoneType", "DoraLinearVariant"):
-            return partial(_start_lora, layer, adapter, starts[0])
+            return partial(_init_lora, layer, adapter, starts[0])
     elif all(start is True for start in starts):
         resets = [
             getattr(layer, name) for name in dir(type(layer)) if re.fullmatch(r"reset_\w+_parameters", name)
@@ -161,8 +164,8 @@ def _tuner_recipe(path: str, layer: Any, adapter: str, config: Any) -> Callable[
     )
 
 
-def _start_lora(layer: Any, adapter: str, start: bool | str) -> None:
-    for module in _holders(layer, adapter):
+def _init_lora(layer: Any, adapter: str, start: bool | str) -> None:
+    for module in _adapter_modules(layer, adapter):
         if isinstance(module, nn.ParameterDict):
             nn.init.normal_(module[adapter])
         elif callable(reset := getattr(module, "reset_parameters", None)):
@@ -173,7 +176,7 @@ def _start_lora(layer: Any, adapter: str, start: bool | str) -> None:
         layer.lora_magnitude_vector[adapter].weight.copy_(weight.norm(dim=0 if layer.fan_in_fan_out else 1))
 
 
-def _copy(original: nn.Module, twin: nn.Module) -> None:
+def _copy(original: nn.Module, duplicate: nn.Module) -> None:
     values = dict(original.named_parameters()) | dict(original.named_buffers())
-    for name, tensor in (*twin.named_parameters(), *twin.named_buffers()):
+    for name, tensor in (*duplicate.named_parameters(), *duplicate.named_buffers()):
         tensor.copy_(values[name])

@@ -1,4 +1,4 @@
-"""A model's parameters and buffers, read and written whole, whether or not they are sharded."""
+"""Reads and writes the full values of a model's parameters and buffers, whether or not they are sharded."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,39 +15,39 @@ from ..scheduler.join import meet
 from ..scheduler.optimizer_guard import weights_changed
 from ..sharding.param import ShardedParam, find_sharded, own_part
 from ..sharding.unit import Unit
-from .team import Team
+from .ranks import ModelRanks
 
 
-class Slot:
-    """One parameter or buffer, with all the places where it is tied."""
+class TensorEntry:
+    """One parameter or buffer. `places` lists every module and attribute name that holds it."""
 
     def __init__(self, name: str, tensor: torch.Tensor, device: torch.device) -> None:
         self.name, self.tensor, self._device = name, tensor, device
         self.places: list[tuple[nn.Module, str]] = []
         self.sharded = find_sharded(tensor)
-        self.blank = self.sharded.blank if self.sharded else tensor.is_meta
+        self.uninitialised = self.sharded.blank if self.sharded else tensor.is_meta
         self._value = tensor
 
-    def write(self, whole: torch.Tensor) -> None:
-        """Keep this rank's part of `whole`. A blank tensor stays blank until `commit`."""
+    def write(self, full: torch.Tensor) -> None:
+        """Keep this rank's shard of `full`. An uninitialised tensor counts as such until `commit`."""
         if self.sharded:
             part = (
-                own_part(self.sharded.shard_of(whole))
+                own_part(self.sharded.shard_of(full))
                 if self.sharded.parallel_spec
-                else whole[self.sharded.rows]
+                else full[self.sharded.rows]
             )
             self.sharded.local.copy_(part)
-        elif self.blank:
-            self._value = whole.detach().to(self._device, self.tensor.dtype, copy=True).contiguous()
+        elif self.uninitialised:
+            self._value = full.detach().to(self._device, self.tensor.dtype, copy=True).contiguous()
         else:
-            self.tensor.copy_(whole)
+            self.tensor.copy_(full)
 
     def read(self) -> torch.Tensor:
-        """A whole copy on the host. For a sharded tensor, this is a collective."""
+        """An unsharded copy on the host. For a sharded tensor, this is a collective."""
         unit = self.sharded.unit() if self.sharded else None
         if unit is None:
             return on_host(self._value)
-        return on_host(next(whole for param, whole in gathered(unit) if param is self.sharded))
+        return on_host(next(full for param, full in gathered(unit) if param is self.sharded))
 
     def commit(self) -> None:
         if self.sharded:
@@ -60,80 +60,85 @@ class Slot:
             for module, name in self.places:
                 (parameter_table if name in parameter_table(module) else buffer_table)(module)[name] = value
             self.tensor = self._value = value
-        self.blank = False
+        self.uninitialised = False
 
 
 def gathered(unit: Unit) -> Iterator[tuple[ShardedParam, torch.Tensor]]:
-    """Each parameter of a unit, whole. They share their memory. A collective."""
+    """All-gather a unit, and yield each parameter with its full value. The values share one buffer."""
     for param, weight in zip(unit.params, unit.stand_ins(unit.gather_full_precision()), strict=True):
-        yield param, _whole(param.as_parallel(weight)) if param.parallel_spec else weight
+        yield param, _full_tensor(param.as_parallel(weight)) if param.parallel_spec else weight
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
+def _full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return _whole(tensor.detach()).to("cpu", copy=True)
+    return _full_tensor(tensor.detach()).to("cpu", copy=True)
 
 
 class ModelTensors:
-    """All slots of a model, and the ranks that hold it. Making one is a collective."""
+    """All parameters and buffers of a model, and the ranks that hold it. Making one is a collective."""
 
     def __init__(self, model: nn.Module, action: str) -> None:
         self.model: nn.Module = without_compile_wrapper(model)
-        self.action, self.team = action, Team(self.model, action)
+        self.action, self.ranks = action, ModelRanks(self.model, action)
         schedulers = schedulers_in(self.model)
         for turns in dict.fromkeys(scheduler.runtime.turns for scheduler in schedulers):
             meet(turns)
         self.units = [scheduler.unit for scheduler in schedulers]
         for unit in self.units:
             unit.check()
-        firsts = self.team.share(self.units[0].topology.first_rank if self.units else self.team.ranks[0])
+        firsts = self.ranks.all_gather(
+            self.units[0].topology.first_rank if self.units else self.ranks.global_ranks[0]
+        )
         #: Whether this is the mesh's first rank; under tensor parallelism there are several such meshes.
-        self.is_first = self.team.ranks[self.team.index] == min(firsts)
+        self.is_first = self.ranks.global_ranks[self.ranks.index] == min(firsts)
         for scheduler in schedulers:
-            if scheduler.unit.notice_edits():  # we took the notice that was meant for the scheduler
+            # An edit is reported only once, so the scheduler would miss it. Invalidate its weights here.
+            if scheduler.unit.notice_edits():
                 scheduler.runtime.residency.distrust()
 
-        self._slots: dict[int, Slot] = {}
+        self._entries: dict[int, TensorEntry] = {}
         for prefix, module in self.model.named_modules():
             for name, tensor in (*dict.items(parameter_table(module)), *buffer_table(module).items()):
                 if tensor is not None:
-                    if id(tensor) not in self._slots:
-                        self._slots[id(tensor)] = Slot(
-                            f"{prefix}.{name}" if prefix else name, tensor, self.team.device
+                    if id(tensor) not in self._entries:
+                        self._entries[id(tensor)] = TensorEntry(
+                            f"{prefix}.{name}" if prefix else name, tensor, self.ranks.device
                         )
-                    self._slots[id(tensor)].places.append((module, name))
+                    self._entries[id(tensor)].places.append((module, name))
         for scheduler in schedulers:
             for buffer, _ in scheduler.blank_buffers.remaining():
-                if id(buffer) in self._slots:
-                    self._slots[id(buffer)].blank = True
+                if id(buffer) in self._entries:
+                    self._entries[id(buffer)].uninitialised = True
         # A rank with no rows of a parameter cannot see whether the user's own code has written it.
-        blank = set().union(*self.team.share([slot.name for slot in self if slot.blank]))
-        for slot in self:
-            slot.blank = slot.name in blank
+        uninitialised = set().union(
+            *self.ranks.all_gather([entry.name for entry in self if entry.uninitialised])
+        )
+        for entry in self:
+            entry.uninitialised = entry.name in uninitialised
 
-    def __iter__(self) -> Iterator[Slot]:
-        return iter(self._slots.values())
+    def __iter__(self) -> Iterator[TensorEntry]:
+        return iter(self._entries.values())
 
-    def slot_of(self, tensor: Any) -> Slot | None:
+    def entry_of(self, tensor: Any) -> TensorEntry | None:
         sharded = getattr(tensor, "sharded", None)  # inside `unsharded()`
-        return self._slots.get(id(sharded.param if sharded else tensor))
+        return self._entries.get(id(sharded.param if sharded else tensor))
 
     def require_shards(self) -> None:
         if any(unit.pinned is not None for unit in self.units):
             raise HSDPError("It writes the shards, so it cannot run inside unsharded().")
 
-    def commit(self, slots: Iterable[Slot]) -> None:
-        """Declare what was written to `slots` the model's values."""
-        for slot in slots:
-            slot.commit()
-        weights_changed(slot.tensor for slot in self)
+    def commit(self, entries: Iterable[TensorEntry]) -> None:
+        """Make the values that were written to `entries` the model's, and mark them as initialised."""
+        for entry in entries:
+            entry.commit()
+        weights_changed(entry.tensor for entry in self)
 
-    def from_first(self, data: Any) -> Any:
+    def broadcast(self, data: Any) -> Any:
         """The JSON-ready `data` that the first rank passed."""
-        return next(value for is_first, value in self.team.share([self.is_first, data]) if is_first)
+        return next(value for is_first, value in self.ranks.all_gather([self.is_first, data]) if is_first)
 
 
 def listed(names: Iterable[str], limit: int = 6) -> str:

@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
+from ..checkpoint.model_tensors import ModelTensors, TensorEntry, listed
 from ..errors import HSDPError
-from ..integrations import adapters, models
-from ..integrations.conversion import Conversion, KeyMap, key_map_for
-from .initialise import adapter_steps, initialise
-from .pretrained_files import WeightFiles
-from .pretrained_tensors import ModelTensors, Slot, listed
+from ..huggingface import adapters, models
+from ..huggingface.conversion import Conversion, KeyMap, key_map_for
+from ..huggingface.weight_files import WeightFiles
+from .weights import adapter_steps, initialise
 
 
 @torch.no_grad()
@@ -29,23 +29,26 @@ def load_pretrained(
     matches its name. Whatever is then still without values is initialised as by `init_weights()`.
     """
     tensors = ModelTensors(model, "load_pretrained()")
-    with tensors.team.together():
+    with tensors.ranks.fail_together():
         tensors.require_shards()
         files = WeightFiles(name_or_folder, revision)
         match = _Match(tensors, files, [ignore] if isinstance(ignore, str) else list(ignore))
-        # An adapter's file says nothing of the base model, which must not pass for loaded.
+        # An adapter's file has no base weights, so an uninitialised base model must stay uninitialised.
         rest = [
-            slot for slot in tensors if slot.blank and slot not in match.sources and not files.holds_adapter
+            entry
+            for entry in tensors
+            if entry.uninitialised and entry not in match.sources and not files.holds_adapter
         ]
         added = adapters.added_modules(tensors.model)
-        late = [slot for slot in rest if all(module in added for module, _ in slot.places)]
-        early = [slot for slot in rest if any(module not in added for module, _ in slot.places)]
-        adapter_steps(tensors, late)  # only to raise now; adapters start from the loaded weights
+        late = [entry for entry in rest if all(module in added for module, _ in entry.places)]
+        early = [entry for entry in rest if any(module not in added for module, _ in entry.places)]
+        # Adapters are initialised after loading. Raise now if that will fail, before anything changes.
+        adapter_steps(tensors, late)
         generation = models.generation_config_in(match.base, files.find("generation_config.json"))
-    # Buffers are computed, not drawn: with only those to fill, the caller's generator is left as it is.
-    draws = any(isinstance(slot.tensor, nn.Parameter) for slot in early)
+    # Buffers need no random numbers. If only they are left, a fixed seed spares the caller's generator.
+    draws = any(isinstance(entry.tensor, nn.Parameter) for entry in early)
     initialise(tensors, early, None if draws else 0)
-    with tensors.team.together():
+    with tensors.ranks.fail_together():
         for conversion in match.conversions:
             match.load(conversion)
     tensors.commit([*early, *match.sources])
@@ -63,24 +66,26 @@ class _Match:
         self._files, self._ignore = files, ignore
         self.base = adapters.base_of(tensors.model)
         if files.holds_adapter:
-            state = adapters.adapter_state(tensors.model, files.outlines)
+            state = adapters.adapter_state(tensors.model, files.meta_tensors)
             self.key_map = KeyMap(state)
         else:
             state = adapters.base_state(self.base)
             self.key_map = key_map_for(self.base, state)
         self._state = state
-        self._slots = {name: tensors.slot_of(value) for name, value in state.items()}
-        #: Each slot that the checkpoint fills, with the name and the conversion that it does so by.
-        self.sources: dict[Slot, tuple[str, Conversion]] = {}
+        self._entries = {name: tensors.entry_of(value) for name, value in state.items()}
+        #: Each entry that the checkpoint fills, with the name and the conversion that it does so by.
+        self.sources: dict[TensorEntry, tuple[str, Conversion]] = {}
         self.conversions: list[Conversion] = []
         self._names: set[str] = set()
         unexpected: list[str] = []
-        for conversion in self.key_map.conversions(key for key in files.outlines if not self._ignores(key)):
+        for conversion in self.key_map.conversions(
+            key for key in files.meta_tensors if not self._ignores(key)
+        ):
             unexpected += self._add(conversion)
         missing = [
             name
-            for name, slot in self._slots.items()
-            if slot not in self.sources and name not in self._names and not self._ignores(name)
+            for name, entry in self._entries.items()
+            if entry not in self.sources and name not in self._names and not self._ignores(name)
         ]
         self._check_names(*self.key_map.unexplained(missing, unexpected))
 
@@ -88,43 +93,43 @@ class _Match:
         return any(fnmatchcase(name, pattern) for pattern in self._ignore)
 
     def _add(self, conversion: Conversion) -> list[str]:
-        """Returns the names for which the model has no place."""
+        """Check and record `conversion`, and return the names for which the model has no place."""
         if conversion.name not in self._state:
             return [] if self._ignores(conversion.name) else [conversion.name]
         try:
-            outlines = conversion.run(self._files.outlines.__getitem__)
+            meta_tensors = conversion.run(self._files.meta_tensors.__getitem__)
         except Exception as error:
             raise HSDPError(
                 f"'{conversion.name}' cannot be put together from {listed(conversion.keys)}: {error}"
             ) from error
-        outlines = {name: outline for name, outline in outlines.items() if not self._ignores(name)}
-        for name in filter(self._state.__contains__, outlines):
-            self._check_fit(name, outlines[name])
+        meta_tensors = {name: meta for name, meta in meta_tensors.items() if not self._ignores(name)}
+        for name in filter(self._state.__contains__, meta_tensors):
+            self._check_fit(name, meta_tensors[name])
             if name in self._names:
                 raise HSDPError(
                     f"'{self._files.name}' has '{name}' twice, once as {listed(conversion.keys)}."
                 )
             self._names.add(name)
-            slot = self._slots[name]
-            if slot in self.sources:
-                self._check_tie(slot, name, conversion)
-            elif slot:
-                self.sources[slot] = name, conversion
+            entry = self._entries[name]
+            if entry in self.sources:
+                self._check_tie(entry, name, conversion)
+            elif entry:
+                self.sources[entry] = name, conversion
         self.conversions.append(conversion)
-        return [name for name in outlines if name not in self._state]
+        return [name for name in meta_tensors if name not in self._state]
 
     def _check_fit(self, name: str, found: torch.Tensor) -> None:
-        expected, slot = self._state[name], self._slots[name]
-        if slot and (found.shape != expected.shape or _is_quantised(found) != _is_quantised(expected)):
+        expected, entry = self._state[name], self._entries[name]
+        if entry and (found.shape != expected.shape or _is_quantised(found) != _is_quantised(expected)):
             raise HSDPError(
                 f"'{name}' is {found.dtype} {list(found.shape)} in '{self._files.name}' but {expected.dtype} "
                 f"{list(expected.shape)} in the model. Build it from the checkpoint's config, or leave "
                 "this tensor out with `ignore`."
             )
 
-    def _check_tie(self, slot: Slot, name: str, conversion: Conversion) -> None:
-        first_name, first = self.sources[slot]
-        rows = slot.sharded.rows if slot.sharded and not slot.sharded.parallel_spec else ...
+    def _check_tie(self, entry: TensorEntry, name: str, conversion: Conversion) -> None:
+        first_name, first = self.sources[entry]
+        rows = entry.sharded.rows if entry.sharded and not entry.sharded.parallel_spec else ...
         ours, theirs = conversion.run(self._files.read)[name], first.run(self._files.read)[first_name]
         if not torch.equal(ours[rows], theirs[rows]):
             raise HSDPError(
@@ -143,25 +148,25 @@ class _Match:
             )
 
     def load(self, conversion: Conversion) -> None:
-        slot = self._slots[conversion.name]
-        sharded = slot and self._is_source(conversion.name, conversion) and slot.sharded
+        entry = self._entries[conversion.name]
+        sharded = entry and self._is_source(conversion.name, conversion) and entry.sharded
         if sharded and conversion.stacks_rows and not sharded.parallel_spec:
             assert isinstance(sharded.rows, slice)
             for row, place in enumerate(sharded.local, sharded.rows.start):
                 place.copy_(conversion.run(self._files.read, row)[conversion.name][0])
             return
-        for name, whole in conversion.run(self._files.read).items():
-            slot = self._slots.get(name)
-            if slot and self._is_source(name, conversion):
-                slot.write(whole)
-            elif name in self._names and not slot:  # extra state, which only its module knows how to take
-                self.base.load_state_dict({name: whole.clone()}, strict=False)
+        for name, full in conversion.run(self._files.read).items():
+            entry = self._entries.get(name)
+            if entry and self._is_source(name, conversion):
+                entry.write(full)
+            elif name in self._names and not entry:  # extra state, which only its module knows how to take
+                self.base.load_state_dict({name: full.clone()}, strict=False)
 
     def _is_source(self, name: str, conversion: Conversion) -> bool:
-        slot = self._slots[name]
-        return slot is not None and self.sources.get(slot) == (name, conversion)
+        entry = self._entries[name]
+        return entry is not None and self.sources.get(entry) == (name, conversion)
 
 
 def _is_quantised(tensor: torch.Tensor) -> bool:
-    """Bytes mean nothing without their scales, so they must not be cast to or from wider numbers."""
+    """Whether `tensor` holds one-byte values. They need their scales, so a cast cannot convert them."""
     return tensor.itemsize == 1 and tensor.dtype != torch.bool

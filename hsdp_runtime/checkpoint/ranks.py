@@ -1,4 +1,4 @@
-"""The ranks that save or load one checkpoint, and steps that fail on all of them or on none."""
+"""The ranks that hold one model, and how they exchange data and errors on the host."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,26 +16,27 @@ from ..errors import HSDPError
 from ..scheduler.entrances import schedulers_in
 
 
-class Team:
-    """All ranks that hold a part of the model. A process with a plain model is a team of its own."""
+class ModelRanks:
+    """All ranks that hold a part of the model. For a plain model, that is this process alone."""
 
     def __init__(self, model: nn.Module, action: str) -> None:
         if not isinstance(model, nn.Module):
             raise HSDPError(f"{action} needs an nn.Module as its model, not {type(model).__name__}.")
         self._action = action
         self._rank = dist.get_rank() if dist.is_initialized() else 0
-        self._channel, self.device = _link(model, self._rank)
-        self.ranks = self._channel.ranks
-        self.index, self.size = self.ranks.index(self._rank), len(self.ranks)
-        #: The first rank does what must be done once.
-        self.leads = self.index == 0
-        #: This rank's place among the data-parallel ranks. Tensor-parallel peers have the same.
-        self.seat = self._rank
+        self._channel, self.device = _connect(model, self._rank)
+        self.global_ranks = self._channel.ranks
+        self.index, self.size = self.global_ranks.index(self._rank), len(self.global_ranks)
+        #: The first rank is the coordinator: it does whatever must be done only once.
+        self.is_coordinator = self.index == 0
+        #: Tensor-parallel peers have the same data-parallel rank.
+        self.dp_rank = self._rank
         if schedulers := schedulers_in(model):
             peers = max((each.unit.topology.channel.ranks for each in schedulers), key=len)
-            self.seat = peers.index(self._rank)
+            self.dp_rank = peers.index(self._rank)
 
-    def share(self, data: Any) -> list[Any]:
+    def all_gather(self, data: Any) -> list[Any]:
+        """The JSON-ready `data` of every rank, in the order of `global_ranks`."""
         try:
             return self._channel.share(data)
         except HSDPError as error:
@@ -45,14 +46,14 @@ class Team:
             ) from error
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def fail_together(self) -> Iterator[None]:
         """Wait for all ranks at the end of the block, and raise on all of them if it failed on any."""
         cause, problem = None, None
         try:
             yield
         except Exception as error:
             cause, problem = error, _describe(error)
-        for rank, reported in zip(self.ranks, self.share(problem), strict=True):
+        for rank, reported in zip(self.global_ranks, self.all_gather(problem), strict=True):
             if reported is not None:
                 where = f" on rank {rank}" if self.size > 1 else ""
                 raise HSDPError(f"{self._action} failed{where}: {reported}") from cause
@@ -66,7 +67,7 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _link(model: nn.Module, rank: int) -> tuple[HostChannel, torch.device]:
+def _connect(model: nn.Module, rank: int) -> tuple[HostChannel, torch.device]:
     tensors = [*model.parameters(), *model.buffers()]
     meshes = {id(each.device_mesh): each.device_mesh for each in tensors if isinstance(each, DTensor)}
     meshes |= {id(each.unit.topology.mesh): each.unit.topology.mesh for each in schedulers_in(model)}

@@ -1,4 +1,4 @@
-"""What a transformers model knows of itself: how it is initialised, and how it is written."""
+"""How a transformers model is initialised and saved."""
 
 import copy
 import json
@@ -15,7 +15,7 @@ _LARGEST_CONSTANT = 2**20  # elements
 
 
 def is_instance(module: nn.Module, library: str, class_name: str) -> bool:
-    """`isinstance` with no import: nothing can be an instance of a class that was never loaded."""
+    """`isinstance` without importing `library`. If that was never imported, it has no instances."""
     return library in sys.modules and isinstance(module, getattr(sys.modules[library], class_name))
 
 
@@ -23,33 +23,37 @@ def is_transformers_model(module: nn.Module) -> bool:
     return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
-def initialise_module(module: nn.Module, around: tuple[nn.Module, ...]) -> None:
-    """Do for `module` what the nearest transformers model, itself or in `around`, does for it."""
-    owner: Any = next(filter(is_transformers_model, (module, *reversed(around))), None)
+def initialise_module(module: nn.Module, ancestors: tuple[nn.Module, ...]) -> None:
+    """Run `_init_weights` on `module`, from the nearest transformers model among it and its `ancestors`."""
+    owner: Any = next(filter(is_transformers_model, (module, *reversed(ancestors))), None)
     if owner is not None:
         owner._init_weights(module)
 
 
 def constructor_values(model: Any) -> dict[tuple[nn.Module, str], torch.Tensor]:
-    """Values that only a constructor knows, such as CLIP's temperature, from a hollow twin of the model."""
+    """Values that only a constructor sets, such as CLIP's temperature.
+
+    They are taken from a second instance of the model, which is built without memory for its weights.
+    """
     if not is_transformers_model(model):
         return {key: value for child in model.children() for key, value in constructor_values(child).items()}
     try:
-        with _Hollow(), register_module_parameter_registration_hook(_drop_if_large):
-            twin = type(model)(copy.deepcopy(model.config))
-    except Exception:  # it may need more than a config; the caller names what is left without values
+        with _EmptyOnMeta(), register_module_parameter_registration_hook(_drop_if_large):
+            instance = type(model)(copy.deepcopy(model.config))
+    except Exception:
+        # The constructor may need more than a config. The caller reports what stays uninitialised.
         return {}
     modules = dict(model.named_modules())
     return {
         (modules[path], name): value
-        for path, module in twin.named_modules()
+        for path, module in instance.named_modules()
         for name, value in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         if path in modules and not value.is_meta
     }
 
 
-class _Hollow(TorchFunctionMode):
-    """Puts on the meta device what is allocated without values, as layers allocate their weights."""
+class _EmptyOnMeta(TorchFunctionMode):
+    """Sends `torch.empty`, with which layers allocate their weights, to the meta device."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))
@@ -71,7 +75,7 @@ def generation_config_in(model: Any, path: Path | None) -> Any:
 
 
 def note_origin(model: Any, name: str, generation_config: Any) -> None:
-    """Leave on the model what `from_pretrained` does. An adapter's export names its base model by this."""
+    """Record the checkpoint's name as `from_pretrained` does. An adapter export names its base by it."""
     if is_transformers_model(model):
         model.name_or_path = model.config.name_or_path = name
         if generation_config is not None:
