@@ -2,7 +2,7 @@
 
 from .config import ActivationCheckpointConfig
 from .context_fn import make_selective_checkpoint_context_fn
-from .layer import LayerStats, layer_stats
+from .forward import LayerStats, layer_stats
 from .plan import apply_activation_checkpointing, checkpoint_wrapper, plan_checkpointing
 from .policy import CheckpointPolicy, ignore_sac_ops
 

@@ -9,52 +9,54 @@ import torch
 from ..compat.autograd import in_backward
 from ..errors import HSDPError
 from .knapsack import cheapest_plan
-from .ledger import CHOICES, Account, Choice, Cost, Holding, Ledger
+from .tracker import CHOICES, ActivationTracker, Choice, Cost, LayerCall, LayerState
 
-# The element-wise maximum over the ranks, or None while they cannot meet.
+# Returns the element-wise maximum over the ranks, or None where they may not all take part, as in `join()`.
 Agree = Callable[[list[int]], list[int] | None]
 
 
 class Budget:
-    """Plans for `accounts`. The ranks meet once, when their first training forward ends."""
+    """Plans a choice for each layer. The ranks agree once, when their first training forward ends."""
 
-    def __init__(self, limit: int, accounts: list[Account], ledger: Ledger, agree: Agree | None) -> None:
-        self.limit, self.accounts, self.ledger, self.agree = limit, accounts, ledger, agree
+    def __init__(
+        self, limit: int, states: list[LayerState], tracker: ActivationTracker, agree: Agree | None
+    ) -> None:
+        self.limit, self.states, self.tracker, self.agree = limit, states, tracker, agree
         self.unplanned_bytes = 0
-        self.settled = self.model_was_called = self.measured_late = False
+        self.has_plan = self.model_was_called = self.measured_late = False
 
-    def choose(self, account: Account) -> Choice:
-        # Only a first backward shows whether a layer runs inside someone else's checkpoint. That one
-        # repeats the call and expects the same tensors to be saved, so such a layer never changes plan.
-        if not self.settled or not account.recomputes or account.inside_checkpoint:
+    def choose(self, state: LayerState) -> Choice:
+        # A checkpoint around a layer repeats its call and expects it to save the same tensors, so such a
+        # layer stays "full". Only the first backward shows this, so until then every layer stays "full".
+        if not self.has_plan or not state.recomputes or state.inside_checkpoint:
             return "full"
-        if not account.communicates and any(call.was_shed for call in self.ledger.calls):
+        if not state.communicates and any(call.was_dropped for call in self.tracker.calls):
             return "full"
-        return account.planned
+        return state.planned
 
-    def must_measure(self, account: Account) -> bool:
-        return not self.settled or account.costs is None
+    def must_measure(self, state: LayerState) -> bool:
+        return not self.has_plan or state.costs is None
 
-    def admit(self, latest: Holding) -> None:
-        """Take note of a call that has just run, and make room for it."""
-        calls = self.ledger.calls
+    def enforce(self, latest: LayerCall) -> None:
+        """After a call, record its costs and drop activations, latest first, until the budget holds."""
+        calls = self.tracker.calls
         if latest.costs is not None:
-            measured = [call.costs for call in calls if call.account is latest.account and call.costs]
-            latest.account.costs = {
+            measured = [call.costs for call in calls if call.state is latest.state and call.costs]
+            latest.state.costs = {
                 choice: Cost(*map(sum, zip(*(costs[choice] for costs in measured), strict=True)))
                 for choice in CHOICES
             }
-            self.measured_late = self.settled
-        excess = self.ledger.held_bytes - self.limit
+            self.measured_late = self.has_plan
+        excess = self.tracker.held_bytes - self.limit
         for call in reversed(calls):
-            # A rank that replayed a collective alone would wait for ever.
-            if excess > 0 and call.can_shed and not call.account.communicates:
+            # A layer with collectives keeps its plan: if only this rank replayed it, the rank would hang.
+            if excess > 0 and call.can_drop and not call.state.communicates:
                 excess -= call.held_bytes
-                call.shed()
-                call.was_shed = True
+                call.drop_activations()
+                call.was_dropped = True
                 excess += call.held_bytes
-                self.ledger.report(call)
-        first_batch = not self.settled and not self.model_was_called
+                self.tracker.update_figures(call)
+        first_batch = not self.has_plan and not self.model_was_called
         if excess > 0 and not first_batch and not any(call.over_budget for call in calls):
             latest.over_budget = True
             warnings.warn(
@@ -65,40 +67,42 @@ class Budget:
             )
 
     def after_model_forward(self, *_: Any) -> None:
-        if not self.settled and torch.is_grad_enabled():
-            self._meet()
+        if not self.has_plan and torch.is_grad_enabled():
+            self._agree_on_plan()
 
     def before_replay(self) -> None:
         if self.measured_late:
-            # Layers that the first batch skipped. Ranks reach this point at different times, if at all.
+            # A layer that the first batch skipped has now been measured. Ranks get here at different times,
+            # if at all, so each plans for itself.
             self.measured_late = False
             self._plan(together=False)
-        elif not self.settled and not self.model_was_called:
-            # The layers are called without the model's forward, the one point that all ranks pass.
-            self._settle(self._figures(), together=False)
+        elif not self.has_plan and not self.model_was_called:
+            # The ranks agree at the end of the model's forward. These layers were called without it, so
+            # each rank plans for itself.
+            self._adopt_figures(self._figures(), together=False)
 
     @torch.compiler.disable
-    def _meet(self) -> None:
+    def _agree_on_plan(self) -> None:
         if in_backward():
             return
         figures = self.agree(self._figures()) if self.agree else self._figures()
         if figures is not None:
-            self._settle(figures, together=self.agree is not None)
+            self._adopt_figures(figures, together=self.agree is not None)
         self.model_was_called = True
 
     def _figures(self) -> list[int]:
-        calls = self.ledger.calls
+        calls = self.tracker.calls
         figures = [
-            self.ledger.held_bytes,
-            sum(call.held_bytes for call in calls if call.account not in self.accounts),
+            self.tracker.held_bytes,
+            sum(call.held_bytes for call in calls if call.state not in self.states),
         ]
-        for account in self.accounts:
-            costs = account.costs or dict.fromkeys(CHOICES, Cost(0, 0))
-            figures += [int(account.costs is not None), int(account.communicates)]
+        for state in self.states:
+            costs = state.costs or dict.fromkeys(CHOICES, Cost(0, 0))
+            figures += [int(state.costs is not None), int(state.communicates)]
             figures += [number for choice in CHOICES for number in costs[choice]]
         return figures
 
-    def _settle(self, figures: list[int], together: bool) -> None:
+    def _adopt_figures(self, figures: list[int], together: bool) -> None:
         numbers = iter(figures)
         minimum, self.unplanned_bytes = next(numbers), next(numbers)
         if minimum > self.limit:
@@ -107,20 +111,20 @@ class Budget:
                 f"({minimum / 2**20:.1f} MiB), which the layers hold even fully checkpointed. Raise the "
                 "budget, shorten the batch or set swap_inputs=True."
             )
-        for account in self.accounts:
-            measured, account.communicates = next(numbers), bool(next(numbers))
+        for state in self.states:
+            measured, state.communicates = next(numbers), bool(next(numbers))
             costs = {choice: Cost(next(numbers), next(numbers)) for choice in CHOICES}
-            account.costs = costs if measured else None
-        self.settled = any(account.costs for account in self.accounts)
+            state.costs = costs if measured else None
+        self.has_plan = any(state.costs for state in self.states)
         self._plan(together)
 
     def _plan(self, together: bool) -> None:
         options = {}
-        for account in self.accounts:
-            if account.costs is not None:
-                fixed = account.communicates and not together
-                choices = [account.planned] if fixed else CHOICES
-                options[account] = {choice: account.costs[choice] for choice in choices}
+        for state in self.states:
+            if state.costs is not None:
+                fixed = state.communicates and not together
+                choices = [state.planned] if fixed else CHOICES
+                options[state] = {choice: state.costs[choice] for choice in choices}
         plan = cheapest_plan(list(options.values()), self.limit - self.unplanned_bytes)
-        for account, choice in zip(options, plan or (), strict=False):
-            account.planned = choice
+        for state, choice in zip(options, plan or (), strict=False):
+            state.planned = choice

@@ -32,7 +32,7 @@ def selective_contexts(policy: OpPolicy | None, swapper: Swapper | None = None) 
 
 
 def _traced_contexts(policy: OpPolicy | None) -> Contexts:
-    """torch's own contexts, which mark a traced graph for the compiler. It cannot swap, so it saves."""
+    """torch's own contexts, which annotate a traced graph. The compiler cannot swap, so MUST_SWAP saves."""
     decide = start_policy(policy)
 
     def translate(*args: Any, **kwargs: Any) -> torch_checkpoint.CheckpointPolicy:
@@ -42,14 +42,14 @@ def _traced_contexts(policy: OpPolicy | None) -> Contexts:
 
 
 class _ReplayContext(ExitStack):
-    """Unlike a generator's context, it can be entered again by each backward of a retained graph."""
+    """Each backward of a retained graph enters this context again, which `contextmanager` forbids."""
 
     results: Results
     transfer: Transfer | None = None
 
     def __enter__(self) -> "_ReplayContext":
         if self.transfer is not None:
-            self.enter_context(self.transfer.present())
+            self.enter_context(self.transfer.fetched_for_replay())
         self.enter_context(Replayer(self.results))
         return self
 

@@ -15,7 +15,7 @@ _MLP_OR_NORM = re.compile(r"mlp|moe|experts|ffn|feed_?forward|norm|^ln_", re.IGN
 
 
 def switch_cache_off(model: nn.Module) -> None:
-    """A replay would add its keys and values to the cache a second time."""
+    """Turn `use_cache` off, because a replay would add its keys and values to the cache a second time."""
     configs = [config for module in model.modules() for config in _configs(getattr(module, "config", None))]
     if any(map(_shares_keys, configs)):
         logger.warning(
@@ -29,32 +29,32 @@ def switch_cache_off(model: nn.Module) -> None:
             config.use_cache = False
 
 
-def spare_shared_attention(model: nn.Module, chosen: dict[str, nn.Module]) -> dict[str, nn.Module]:
+def exclude_shared_attention(model: nn.Module, chosen: dict[str, nn.Module]) -> dict[str, nn.Module]:
     """Where layers share keys and values, choose their MLPs and norms in place of the whole."""
-    spared = {}
+    allowed = {}
     for name, module in chosen.items():
         configs = [owner.config for owner in lineage(model, name) if hasattr(owner, "config")]
         if not configs or not any(map(_shares_keys, _configs(configs[0]))):
-            spared[name] = module
+            allowed[name] = module
         elif any(_is_attention(inner) for inner, _ in module.named_modules()):
-            spared.update(_mlps_and_norms(name, module))
+            allowed.update(_mlps_and_norms(name, module))
         elif not _is_attention(name.rpartition(".")[2]):
-            spared[name] = module
-    return spared
+            allowed[name] = module
+    return allowed
 
 
 def has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
 
 
-class OwnCheckpointing:
-    """The model's own `gradient_checkpointing` switches near a layer. They may be set at any time."""
+class GradientCheckpointingFlags:
+    """The `gradient_checkpointing` flags in and around a layer. Users may set them at any time."""
 
     def __init__(self, model: nn.Module, name: str) -> None:
         layer, *ancestors = lineage(model, name)
         self.inner = [module for module in layer.modules() if hasattr(module, "gradient_checkpointing")]
         outer = [module for module in ancestors if hasattr(module, "gradient_checkpointing")]
-        # A layer with a switch of its own ignores its model's.
+        # A layer that has a flag of its own ignores the flag of its model.
         self.outer = [] if layer in self.inner else outer[:1]
 
     def is_on_inside(self) -> bool:

@@ -2,16 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from .ledger import Choice, Cost
+from .tracker import Choice, Cost
 
-# Layers that all differ can have very many good partial plans. Beyond this many, near twins are dropped.
+# Layers that all differ can have very many good partial plans. Beyond this many, only one is kept of
+# those that hold nearly the same bytes.
 _MOST_PLANS = 2048
 
 
 class _Plan(NamedTuple):
     bytes: int
     flops: int
-    choices: Any  # (choice, the choices before it), to share their common start
+    choices: Any  # a linked list of (choice, earlier choices), so that plans share their first choices
 
 
 def cheapest_plan(layers: list[dict[Choice, Cost]], budget: int) -> list[Choice] | None:
@@ -43,6 +44,6 @@ def _best(plans: list[_Plan]) -> list[_Plan]:
             best.append(plan)
     if len(best) <= _MOST_PLANS:
         return best
-    # The smallest stays in any case, since it may be the only one that the remaining layers fit beside.
+    # Always keep the smallest plan, which may be the only one that leaves room for the remaining layers.
     width = (best[-1].bytes - best[0].bytes) // _MOST_PLANS + 1
     return [best[0], *{plan.bytes // width: plan for plan in best[1:]}.values()]

@@ -1,4 +1,4 @@
-"""What kind of work an operator does, and how much. Names stand for operators that a build may lack."""
+"""Classify operators and count their FLOPs. They are listed by name, since a build may lack some."""
 
 import math
 import re
@@ -8,7 +8,7 @@ import torch
 
 from ..compat.checkpointing import Operator, family_name, tensors_in
 
-# Each with the position of its left factor.
+# The value is the position of the left factor among the arguments.
 _MATRIX_PRODUCTS = {
     "aten::mm": 0,
     "aten::bmm": 0,

@@ -11,12 +11,13 @@ from ..errors import HSDPError
 from ..sizes import parse_bytes
 from .budget import Agree, Budget
 from .config import ActivationCheckpointConfig, ModeOrConfig, as_config
-from .huggingface import OwnCheckpointing, spare_shared_attention, switch_cache_off
-from .layer import Layer, layer_of
-from .ledger import Account, Choice, Ledger
+from .forward import install_forward, layer_of, restore_forward
+from .huggingface import GradientCheckpointingFlags, exclude_shared_attention, switch_cache_off
+from .layer import Layer
 from .policy import OpPolicy
 from .selection import has_forward, select_layers
 from .swap import Swapper
+from .tracker import ActivationTracker, Choice, LayerState
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,19 +39,19 @@ class CheckpointingPlan:
         for module in self.model.modules():
             layer = layer_of(module)
             if layer and _overlap(module, self.chosen | self.others):
-                layer.remove()
+                restore_forward(layer)
         start: Choice = "selective" if self.config.mode == "selective" else "full"
-        accounts = {name: Account(name or type(self.model).__name__, start, start) for name in self.chosen}
-        ledger, swapper, budget = Ledger(), Swapper(shared=len(self.chosen) > 1), None
+        states = {name: LayerState(name or type(self.model).__name__, start, start) for name in self.chosen}
+        tracker, swapper, budget = ActivationTracker(), Swapper(shared=len(self.chosen) > 1), None
         if self.config.mode == "auto":
             limit = parse_bytes(self.config.memory_budget, "memory_budget")
-            budget = Budget(limit, list(accounts.values()), ledger, agree)
+            budget = Budget(limit, list(states.values()), tracker, agree)
             self.model.register_forward_hook(budget.after_model_forward)
         for name, module in (self.chosen | self.others).items():
             config = self.config if name in self.chosen else ActivationCheckpointConfig("off")
-            account = accounts.get(name) or Account(name, "none", "none")
-            own = OwnCheckpointing(self.model, name)
-            Layer(module, config, account, own, ledger, swapper, budget).install()
+            state = states.get(name) or LayerState(name, "none", "none")
+            hf_flags = GradientCheckpointingFlags(self.model, name)
+            install_forward(Layer(module, config, state, hf_flags, tracker, swapper, budget))
 
 
 def plan_checkpointing(model: nn.Module, mode_or_config: ModeOrConfig) -> CheckpointingPlan:
@@ -108,7 +109,7 @@ def _plan(
     chosen: dict[str, nn.Module],
     found: dict[str, nn.Module],
 ) -> CheckpointingPlan:
-    chosen = spare_shared_attention(model, chosen)
+    chosen = exclude_shared_attention(model, chosen)
     if not chosen:
         raise HSDPError(
             "The chosen layers share keys and values (num_kv_shared_layers), so their attention cannot be "

@@ -26,7 +26,8 @@ class CheckpointPolicy(enum.Enum):
 OpPolicy = Callable[..., Any] | Collection[Any]
 Decide = Callable[..., CheckpointPolicy]
 
-# Forward and replay run different numbers of these: autograd detaches, and autocast caches its casts.
+# These run a different number of times in forward and in a replay, because autograd adds `detach` calls
+# and autocast caches its casts. They are therefore neither counted nor saved.
 _ignored: set[Any] = {torch.ops.aten.detach, torch.ops.aten._to_copy}
 
 
@@ -67,7 +68,7 @@ def _default_policy() -> Decide:
         if not isinstance(op, Operator):
             return CheckpointPolicy.PREFER_RECOMPUTE
         if operators.is_matrix_product(op):
-            # Saving them all would hold most of what an unchecked layer holds.
+            # Saving every product would take nearly as much memory as no checkpoint, so save every second.
             return _as_decision(next(products) % 2 == 0)
         # topk is cheap, but may break a tie differently on replay and send tokens to other experts.
         return _as_decision(

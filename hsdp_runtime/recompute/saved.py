@@ -12,32 +12,35 @@ from ..errors import HSDPError
 
 
 class Saved:
-    """A tensor held for backward: by `hooks` if given, else here, with autograd's in-place check."""
+    """A tensor held for backward.
+
+    With `hooks`, they pack it. Without, it is held here and checked for in-place edits, as autograd would.
+    """
 
     def __init__(self, tensor: torch.Tensor, hooks: SavedTensorHooks | None = None) -> None:
-        hooks = None if tensor.is_inference() else hooks  # autograd would never have given them one
+        hooks = None if tensor.is_inference() else hooks  # hooks do not expect inference tensors
         self.unpack = hooks[1] if hooks else None
         self.value: Any = None
         self.versions: list[tuple[torch.Tensor, int]] = []
-        self.spoiled = False
+        self.modified = False
         if hooks:
             self.value = hooks[0](tensor)
         else:
             self.value = self.watch(tensor)
 
     def watch(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Take an edit of `tensor` for an edit of the value."""
+        """Count any later edit of `tensor` as an edit of the value, and return a detached alias."""
         detached = alias(tensor)
         self.versions.append((detached, version(detached)))
         return detached
 
     @property
     def intact(self) -> bool:
-        return not self.spoiled and all(version(tensor) == seen for tensor, seen in self.versions)
+        return not self.modified and all(version(tensor) == seen for tensor, seen in self.versions)
 
     def evict(self) -> None:
-        """Let go of the memory, once its contents are safe elsewhere."""
-        self.spoiled = not self.intact
+        """Free the device memory. The caller has copied the value to the host."""
+        self.modified = not self.intact
         self.value, self.versions = None, []
 
     def get(self, layer: str) -> torch.Tensor:
@@ -49,7 +52,7 @@ class Saved:
         return self.unpack(self.value) if self.unpack else self.value
 
 
-class Tally:
+class ByteCounter:
     """Adds up the memory behind activations, each storage once, without keeping any alive."""
 
     def __init__(self, known: Iterable[torch.UntypedStorage] = ()) -> None:

@@ -30,9 +30,10 @@ class _Result:
         leaves, self.structure = compat.flatten(output)
         self.leaves = [Saved(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         self.edited = False
-        # A collective's output may still be arriving when the layer ends.
+        # A collective may still be writing its output when the layer ends, so that is never swapped.
         self.swap = swap and not operators.is_collective(op)
-        # Skipping a random operator would shift the numbers of every dropout after it.
+        # A replay skips this operator. If it is random, the replay must still advance the generator, or
+        # every later dropout would draw other numbers.
         devices = {tensor.device for tensor in tensors_in(output)} if operators.is_random(op) else ()
         self.random_states = {device: _random_state(device) for device in devices}
 
@@ -85,7 +86,7 @@ class Recorder(OperatorMode):
             self._protect(tensors_in(args[0]))
         output = op(*args, **kwargs)
         saved = _is_counted(op, args) and self._save(op, args, kwargs, output)
-        # The one view that does not share its base's version, and what `matmul` returns.
+        # `matmul` returns an `_unsafe_view`, which has a version counter of its own, so watch that too.
         if op is torch.ops.aten._unsafe_view.default:
             for result in self._owners([output]):
                 result.tensors[0].watch(output)

@@ -33,7 +33,7 @@ class Snapshot:
     ) -> None:
         self.edits = edits
         leaves, self.structure = compat.flatten((args, kwargs))
-        # Once each: code such as `query is key` must take the same branch on replay.
+        # A tensor that is passed twice is saved once, so that `query is key` still holds in the replay.
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
         self.inputs = list(tensors.values())
         self.places = [list(tensors).index(id(leaf)) if id(leaf) in tensors else None for leaf in leaves]
@@ -64,7 +64,8 @@ class Snapshot:
             if edited and copy is not None:
                 inputs[index], self.saved[index] = copy, Saved(copy)
                 self.edited_inputs.add(index)
-        # By module, because batch norm writes its running statistics without changing their version.
+        # Batch norm writes its running statistics without changing their version, but it does change
+        # its counter's. So an edit of one buffer counts as an edit of all buffers of that module.
         changed = {
             key
             for key, owner, name, buffer, version, _ in self._buffers_before

@@ -1,4 +1,4 @@
-"""Move saved tensors to host memory behind forward, and back one layer ahead of backward."""
+"""Copy saved tensors to host memory during forward, and back one layer before backward needs them."""
 
 import weakref
 from collections import defaultdict, deque
@@ -37,23 +37,28 @@ class Swapper:
         if previous is not None:
             transfer.sent |= previous.sent
             previous.release()
-        # With no layer to follow, or no second stream, there is nothing to hide the copies behind.
+        # The next layer normally frees this memory, so that its compute overlaps the copies. With no next
+        # layer, or no side stream, nothing can overlap them, so free it now.
         if not self.shared or not transfer.device.asynchronous:
             transfer.release()
         return transfer
 
     def was_sent(self, tensor: torch.Tensor) -> bool:
-        """Whether an earlier layer of this step took the same tensor, which then stays for the others."""
+        """Whether an earlier layer of this step swapped the same memory, as happens with a mask."""
         latest = self.latest() if self.latest else None
         return latest is not None and tensor.untyped_storage() in latest.sent
 
-    def sign(self, outputs: list[torch.Tensor]) -> None:
+    def tag_outputs(self, outputs: list[torch.Tensor]) -> None:
         for output in outputs:
             if output.grad_fn is not None:
                 output.grad_fn.metadata[_TAG] = self  # type: ignore[index]
 
-    def upstream(self, inputs: list[torch.Tensor]) -> "Swapper":
-        """The swapper that signed these inputs, or this one: layers wrapped one by one meet this way."""
+    def find_upstream(self, inputs: list[torch.Tensor]) -> "Swapper":
+        """The swapper of the layer that produced `inputs`, or else this one.
+
+        Layers that are wrapped one by one start with a swapper each. Each tags its outputs, so that the
+        next layer can find its swapper in the autograd graph and share it.
+        """
         nodes: deque[Any] = deque(tensor.grad_fn for tensor in inputs if not self.shared)
         for _ in range(_NEARBY_NODES):
             if nodes and (node := nodes.popleft()) is not None:
@@ -80,7 +85,7 @@ class Transfer:
         self.tensors, self.pool, self.previous = tensors, swapper.pool, previous
         self.device = accelerator.for_device(tensors[0].value.device)
         self.layouts = [(saved.value.shape, saved.value.stride()) for saved in tensors]
-        # Kept apart from `tensors`, whose owners may drop them while a copy still reads this memory.
+        # The owners of `tensors` may drop them while a copy still reads them, so hold the memory here too.
         self.on_device = [_span(saved.value) for saved in tensors]
         self.buffers = [self._take_buffer(span) for span in self.on_device]
         self.on_host = [host[: len(span)] for host, span in zip(self.buffers, self.on_device, strict=True)]
@@ -91,12 +96,12 @@ class Transfer:
 
     def __del__(self) -> None:
         self._wait()
-        # The next user copies on the same stream, so it cannot overtake a copy still under way.
+        # A copy may still be using these buffers. Reuse is safe, because all copies run on one stream.
         for buffer in self.buffers:
             self.pool[len(buffer), buffer.dtype].append(buffer)
 
     def release(self) -> None:
-        # The allocator hands freed memory to the compute stream, which must not overtake the copy.
+        # The allocator reuses freed memory on the compute stream, so that stream waits for the copy first.
         self._wait()
         self.on_device = []
         for saved in self.tensors:
@@ -116,7 +121,7 @@ class Transfer:
             previous.fetch()
 
     @contextmanager
-    def present(self) -> Iterator[None]:
+    def fetched_for_replay(self) -> Iterator[None]:
         """Have the tensors on the device for a replay, while those of the layer before start to arrive."""
         self.fetch()
         self.fetch_previous()
@@ -128,13 +133,14 @@ class Transfer:
             self.release()
 
     def _take_buffer(self, span: torch.Tensor) -> torch.Tensor:
-        # Powers of two, so that batches of ever new lengths do not grow the pool without end.
+        # Sizes are rounded up to a power of two. Otherwise every new batch length would grow the pool.
         size = 1 << (len(span) - 1).bit_length()
         free = self.pool[size, span.dtype]
         return free.pop() if free else self.device.host_empty(size, span.dtype)
 
     def _copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-        # Compute may still be writing a source, or using the memory that a new target was given.
+        # The compute stream may still be writing a source, or using memory that was reused for a target,
+        # so the copies wait for it.
         ready = self.device.record()
         with self.device.use(self.device.transfer_stream):
             self.device.wait(ready)

@@ -33,7 +33,7 @@ from hsdp_runtime.recompute import (
     layer_stats,
     plan_checkpointing,
 )
-from hsdp_runtime.recompute.ledger import CHOICES, Cost
+from hsdp_runtime.recompute.tracker import CHOICES, Cost
 from hsdp_runtime.sizes import parse_bytes
 
 pytestmark = pytest.mark.filterwarnings("error:This batch does not fit")
