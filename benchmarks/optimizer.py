@@ -1,4 +1,7 @@
-"""AdamW's step on many small parameters: `torchrun --nproc-per-node 2 benchmarks/optimizer.py`."""
+"""AdamW's step on many small parameters: `torchrun --nproc-per-node 2 benchmarks/optimizer.py`.
+
+On a large model, modelled: `PYTHONPATH=tests/virtual_npu python benchmarks/optimizer.py --modelled`.
+"""
 
 import argparse
 import copy
@@ -46,12 +49,45 @@ def step_time(optimizer: torch.optim.Optimizer, device: torch.device) -> float:
     return 1000 * (clock() - start)
 
 
+def model_large_steps() -> None:
+    """One of eight ranks' shards of Llama 3 8B, on the virtual NPU. Nothing is computed."""
+    from virtual_npu import timeline
+
+    timeline.state.compute_up_to = 0
+    layer = [4096 * columns for columns in (1, 1, 1024, 1024, 4096, 4096, 14336, 14336, 14336)]
+    sizes = [*32 * layer, 4096, *2 * [128256 * 4096]]
+    params = with_gradients(nn.Parameter(torch.empty(size // 8, device="npu")) for size in sizes)
+    for optimizer_class, options in (
+        (torch.optim.AdamW, {}),
+        (torch.optim.AdamW, {"fused": True}),
+        (torch.optim.AdamW, {"foreach": True}),
+        (torch.optim.Adam, {}),
+        (torch.optim.Adam, {"foreach": True}),
+    ):
+        optimizer = build_optimizer(params, optimizer_class, **options)
+        optimizer.step()
+        torch.npu.synchronize()
+        torch.npu.reset_peak_memory_stats()
+        start = timeline.HOST.time
+        optimizer.step()
+        torch.npu.synchronize()
+        ms = 1000 * (timeline.HOST.time - start)
+        gib = (torch.npu.max_memory_allocated() - torch.npu.memory_allocated()) / 2**30
+        print(
+            f"{optimizer_class.__name__:6}{options!s:18}{ms:7.1f} ms (modelled){gib:6.2f} GiB of temporaries"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=145, help="each has two parameters")
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--modelled", action="store_true", help="an 8 B model's shards on the virtual NPU")
     args = parser.parse_args()
+    if args.modelled:
+        model_large_steps()
+        return
     torch.set_num_threads(1)
     optimizers = candidates(args.layers, args.width)
     for optimizer in optimizers.values():

@@ -16,6 +16,7 @@ from ..compat.optimizers import run_load_post_hooks, run_load_pre_hooks, step_wi
 from ..scheduler.optimizer_guard import require_final_gradients, weights_changed
 from ..sharding.param import own_part
 from .elementwise import COUNTERS, swappable_keys
+from .kernels import step_elementwise
 from .loading import MAIN_KEY, check_kind, match_states
 from .main_param import sync_main_grad
 from .param_entry import ParamEntry, State
@@ -126,7 +127,7 @@ class ShardedOptimizer(Optimizer):
     def _update(self, entries: Sequence[ParamEntry], device_state: DeviceState) -> None:
         if entries:
             with self._delegating(entries, device_state):
-                step_without_hooks(self._stock)()
+                step_elementwise(self._stock)
 
     @contextmanager
     def _updating(self, entries: Sequence[ParamEntry]) -> Iterator[None]:
