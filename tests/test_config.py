@@ -87,6 +87,14 @@ def test_empty_files_and_sections_give_the_defaults(read, text):
         ("optimizer: {swap: {min_numel: 1_000}}", "optimizer.swap.enabled", True),
         ("optimizer: {<<: {lr: &x 0.5, eps: 1}, eps: *x}", "optimizer.eps", 0.5),
         (f"optimizer: {{target: {__name__}.Custom, lr: '1e-3', extra: 2e-3}}", "optimizer.extra", 2e-3),
+        (f"optimizer: {{target: {__name__}.Custom, day: 2024-01-01}}", "optimizer.day", "2024-01-01"),
+        ("%YAML 1.1\n---\nhsdp: {prefetch: !!int 010}", "hsdp.prefetch", 10),
+        ("optimizer: {betas:[0.8,0.9], swap:}", "optimizer.betas", [0.8, 0.9]),
+        ("optimizer: {<<: [{lr: 1}, {lr: 2}]}", "optimizer.lr", 1),
+        ("mixed_precision: &a {enabled: on}\noptimizer: {swap: {<<: *a}}", "optimizer.swap.enabled", True),
+        ("hsdp: {keep_gathered: 12GiB}", "hsdp.keep_gathered", "12GiB"),
+        ("hsdp: {ignored_params: head.bias}", "hsdp.ignored_params", ["head.bias"]),
+        ("hsdp: {units: [Block, [norm, head]]}", "hsdp.units", ["Block", ["norm", "head"]]),
     ],
 )
 def test_values_as_people_type_them(read, text, path, expected):
@@ -112,6 +120,13 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}']
         ("hsdp: {prefetch: true}", "hsdp.prefetch: expected a number"),
         ("hsdp: {prefetch: -1}", "hsdp.prefetch: .*0"),
         ("hsdp: {comm_async: maybe}", "hsdp.comm_async: expected true or false"),
+        ("hsdp: {keep_gathered: -1}", "hsdp.keep_gathered: .*12GiB"),
+        ("hsdp: {keep_gathered: no}", "hsdp.keep_gathered: .*12GiB"),
+        ("hsdp: {ignored_params: 3}", "hsdp.ignored_params: expected a list"),
+        ("hsdp: {units: [a, []]}", "hsdp.units: expected auto"),
+        ("hsdp: {units: [[a, [b]]]}", "hsdp.units: expected auto"),
+        ("optimizer: {<<: {eps: 1}, lr: 1, lr: 2}", "optimizer.lr: .*twice"),
+        ("optimizer: {swap: {state_keys: []}}", "optimizer.swap.state_keys: "),
         ("hsdp: [1]", "hsdp: expected keys and values"),
         ("- hsdp", "top level: expected keys and values"),
         ("mixed_precision: {param_dtype: bf61}", "mixed_precision.param_dtype: .*mean 'bf16'"),
@@ -144,6 +159,41 @@ def test_mistakes_name_the_file_the_key_and_the_nearest_name(read, text, complai
         read(text)
 
 
+def aliases(length, count=9000):
+    return f"[&a {'x' * length}{', *a' * count}]"
+
+
+HOSTILE = {
+    "escape": ('a: "\\U00110000"', "line 1: .*out of range"),
+    "larger escape": ('a: "\\UFFFFFFFF"', "line 1: .*out of range"),
+    "half a character": ('hsdp: {"\\ud800": 1}', "hsdp"),
+    "version": (f"%YAML 1.{'9' * 5000}\n---\n", "line 1: .*out of range"),
+    "budget": (f"activation_checkpoint: {{memory_budget: {'9' * 400}GiB}}", "memory_budget: .*out of range"),
+    "digits": (f"hsdp: {{keep_gathered: {'9' * 100_000}!}}", "hsdp.keep_gathered: "),
+    "exponent": ("optimizer: {lr: 1e999}", "optimizer.lr: .*finite"),
+    "tag": (f"%TAG !a! {'x' * 100_000}\n---\nhsdp: [{'!a!b 1, ' * 9000}]", "hsdp: the tag x+ is not allowed"),
+    "anchor": (f"hsdp: *{'x' * 100_000}", "undefined alias"),
+    "key": (f"hsdp:\n  ? {'x' * 100_000}\n  : 1", "hsdp.x+: unknown key"),
+    "long aliases": (f"hsdp: {{shard_level: {aliases(100_000)}}}", "hsdp.shard_level: .*16 MiB"),
+    "short aliases": (f"hsdp: {{shard_level: {aliases(1000)}}}", "hsdp.shard_level: .*not allowed"),
+    "layers": (f"activation_checkpoint: {{layers: [{aliases(1000, 100)}]}}", "activation_checkpoint.layers"),
+    "merging itself": ("optimizer: &a {<<: *a}", "contains itself"),
+}
+
+
+@pytest.mark.parametrize(("text", "complaint"), HOSTILE.values(), ids=HOSTILE)
+def test_absurd_files_get_a_short_error(read, text, complaint):
+    with pytest.raises(HSDPError, match=complaint) as caught:
+        read(text)
+    assert len(str(caught.value)) < 1000
+
+
+@pytest.mark.parametrize("key", ["shard_level", "prefetch", "keep_gathered", "grad_scale", "comm_async"])
+def test_a_huge_integer_in_a_dict_is_refused(key):
+    with pytest.raises(HSDPError, match=f"hsdp.{key}: "):
+        Config.from_dict({"hsdp": {key: 10**5000}})
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(HSDPError, match=r"absent\.yaml: cannot be read"):
         Config.from_yaml(tmp_path / "absent.yaml")
@@ -170,6 +220,44 @@ def network():
     return nn.Sequential(
         *(nn.Sequential(nn.Linear(5, 9), nn.GELU(), nn.Linear(9, 5)) for _ in range(3))
     ).bfloat16()
+
+
+@pytest.fixture
+def options_for(mocker):
+    """The options that `Config.shard` gives to `hsdp()` for an `hsdp` section."""
+    called = mocker.patch("hsdp_runtime.config.config.hsdp")
+
+    def options_for(model, **section):
+        config = Config.from_dict({"hsdp": section})
+        assert Config.from_dict(json.loads(json.dumps(config.to_dict()))) == config
+        config.shard(model)
+        return called.call_args.kwargs
+
+    return options_for
+
+
+def test_keep_gathered_and_ignored_params_are_passed_only_when_set(options_for):
+    options = options_for(network(), keep_gathered=0, ignored_params=[])
+    assert not options.keys() & {"keep_gathered", "ignored_params"}
+    assert options_for(network(), keep_gathered="12GiB")["keep_gathered"] == "12GiB"
+
+
+def test_ignored_params_by_name(options_for):
+    model = network()
+    model[2][0].weight = model[1][0].weight
+    found = options_for(model, ignored_params=["0.*.bias", "0.0.bias", "2.0.weight"])["ignored_params"]
+    assert list(map(id, found)) == list(map(id, [model[0][0].bias, model[0][2].bias, model[1][0].weight]))
+    for pattern in ("*.bias", "Parameter", "[" * 100_000):
+        with pytest.raises(HSDPError, match=r"hsdp\.ignored_params: .* matches nothing"):
+            options_for(model, ignored_params=["0.0.bias", pattern])
+
+
+def test_an_inner_list_of_units_is_one_tuple_of_modules(options_for):
+    model = network()
+    units = options_for(model, units=["0", ["2.0", "1.[02]", "2.0"]])["units"]
+    assert units == [model[0], (model[2][0], model[1][0], model[1][2])]
+    with pytest.raises(HSDPError, match=r"hsdp\.units: 'head' matches nothing"):
+        options_for(model, units=[["0", "head"]])
 
 
 @on_ranks(2)

@@ -1,10 +1,10 @@
 """`Config`: the arguments of `hsdp()` and `build_optimizer()`, from a file or a dict."""
 
 import os
-import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from ..optim.build import build_optimizer
 from .reader import read_yaml
 from .sections import CheckpointSection, Document, OptimizerSection, PrecisionSection, ShardingSection
 from .target import find_optimizer
-from .values import KeyProblem, suggest
+from .values import explain, suggest
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Config:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any] | None) -> "Config":
         try:
-            return cls(**dict(Document.model_validate({} if data is None else data)))
+            return cls(**dict(Document.model_validate(data)))
         except ValidationError as error:
-            raise HSDPError("\n".join(map(_explain, error.errors()[:10]))) from None
+            raise HSDPError("\n".join(map(explain, error.errors()[:10]))) from None
 
     def to_dict(self) -> dict[str, Any]:
         """Every key, in plain types that JSON and YAML can hold and `from_dict` reads back."""
@@ -56,8 +56,15 @@ class Config:
     def shard(self, model: nn.Module, mesh: DeviceMesh | None = None) -> HSDPModule:
         """`hsdp(model, mesh, ...)` with these options."""
         options, precision = dict(self.hsdp), self.mixed_precision
-        if self.hsdp.units != "auto" and isinstance(model, nn.Module):
-            options["units"] = _modules_named(model, self.hsdp.units)
+        if not self.hsdp.keep_gathered:
+            del options["keep_gathered"]
+        ignored = options.pop("ignored_params")
+        if isinstance(model, nn.Module):  # hsdp() refuses anything else.
+            if self.hsdp.units != "auto":
+                options["units"] = _units_named(model, self.hsdp.units)
+            if ignored:
+                parameters = dict(model.named_parameters(remove_duplicate=False))
+                options["ignored_params"] = _matching("ignored_params", ignored, parameters)
         if precision.enabled:
             for name in ("param_dtype", "reduce_dtype"):
                 dtype = getattr(precision, name)
@@ -77,32 +84,30 @@ class Config:
         )
 
 
-def _explain(error: Any) -> str:
-    cause = error.get("ctx", {}).get("error")
-    path = [*error["loc"], *([cause.key] if isinstance(cause, KeyProblem) else [])]
-    message = (
-        str(cause) if cause else f"{error['msg'].removeprefix('Input ')}, not {reprlib.repr(error['input'])}."
-    )
-    if error["type"].startswith("bool_"):
-        message = f"expected true or false, not {reprlib.repr(error['input'])}."
-    return f"{'.'.join(map(str, path)) or 'top level'}: {message}"
-
-
-def _modules_named(model: nn.Module, entries: Iterable[str]) -> list[nn.Module]:
-    """By class name, or by a pattern whose `*` stands for part of one level of a module's name."""
+def _units_named(model: nn.Module, entries: Iterable[str | tuple[str, ...]]) -> list[Any]:
+    """A name gives one unit for each module that it matches. An inner list gives one for all of them."""
     modules = dict(model.named_modules())
-    chosen: dict[nn.Module, None] = {}
-    for entry in entries:
+    units: list[Any] = []
+    for entry in dict.fromkeys(entries):
+        matches = _matching("units", [entry] if isinstance(entry, str) else entry, modules)
+        units += matches if isinstance(entry, str) else [tuple(matches)]
+    return list(dict.fromkeys(units))
+
+
+def _matching(key: str, patterns: Iterable[str], named: Mapping[str, Any]) -> list[Any]:
+    """By a pattern whose `*` stands for part of one level of a name. A module also matches by its class."""
+    classes = {name: type(each).__name__ for name, each in named.items() if isinstance(each, nn.Module)}
+    chosen = []
+    for pattern in patterns:
+        # fnmatch can take minutes over a very long pattern, and no real name needs one.
+        dots = pattern.count(".") if len(pattern) < 1000 else None
         matches = [
-            module
-            for name, module in modules.items()
-            if type(module).__name__ == entry
-            or (fnmatchcase(name, entry) and name.count(".") == entry.count("."))
+            each
+            for name, each in named.items()
+            if classes.get(name) == pattern or (name.count(".") == dots and fnmatchcase(name, pattern))
         ]
         if not matches:
-            classes = dict.fromkeys(["auto", *(type(module).__name__ for module in modules.values())])
-            raise HSDPError(
-                f"hsdp.units: '{entry}' matches no module's class or name. {suggest(entry, classes)}"
-            )
-        chosen.update(dict.fromkeys(matches))
-    return list(chosen)
+            hint = suggest(pattern, dict.fromkeys(["auto", *classes.values()] if classes else named))
+            raise HSDPError(f"hsdp.{key}: '{pattern:.200}' matches nothing. {shorten(hint, 500)}")
+        chosen += matches
+    return list(dict.fromkeys(chosen))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from itertools import chain
 from typing import Any
 
 import yaml
@@ -10,98 +10,100 @@ import yaml
 from ..errors import HSDPError
 
 MAX_BYTES = 2**20
-MAX_DEPTH = 16
-#: Keys and values, counting those that aliases repeat.
-MAX_ITEMS = 10_000
+# These three count what aliases repeat. An item is a key or a value.
+MAX_DEPTH, MAX_ITEMS, MAX_TEXT = 16, 10_000, 16 * 2**20
 
 _STANDARD = "tag:yaml.org,2002:"
-_TAGS = {_STANDARD + name for name in ("map", "seq", "str", "int", "float", "bool", "null")}
+_TAGS = {None, "!", *(_STANDARD + name for name in ("map", "seq", "str", "int", "float", "bool", "null"))}
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_INTEGER = re.compile(r"[-+]?\d+(_\d+)*", re.ASCII)
-_FLOAT = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.ASCII)
 
 
 def read_yaml(path: str | os.PathLike[str]) -> Any:
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise HSDPError(f"cannot be read: {getattr(error, 'strerror', error)}.") from error
-    if len(content) > MAX_BYTES:
-        raise HSDPError("is larger than 1 MiB, the limit for a configuration.")
-    try:
-        text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
-        # Text pasted from a web page has no-break spaces, which YAML takes for letters.
-        root = _Composer(text.replace("\N{NO-BREAK SPACE}", " ")).get_single_node()
-    except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
+        if len(content) > MAX_BYTES:
+            raise HSDPError("is larger than 1 MiB, the limit for a configuration.")
+        return yaml.load(content, _Loader)
+    except yaml.reader.ReaderError as error:
         raise HSDPError(f"is not plain text ({error.reason}). Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise HSDPError(f"{where}not valid YAML: {problem}.{hint}") from error
-    return None if root is None else _Converter().convert(root, (), 0)
+        raise HSDPError(f"{where}not valid YAML: {problem:.200}.{hint}") from error
+    except (OSError, ValueError) as error:
+        raise HSDPError(f"cannot be read: {getattr(error, 'strerror', error)}.") from error
 
 
 def parse_scalar(text: str) -> Any:
     """As in YAML 1.2, where `1e-4` is a number, `010` is ten, and `off` is a word until a switch reads it."""
     word = text.lower()
-    if len(word) > 100:
-        return text
-    if _INTEGER.fullmatch(word):
-        return int(word)
-    return float(word) if _FLOAT.fullmatch(word) else _WORDS.get(word, text)
+    if len(word) <= 100 and _NUMBER.fullmatch(word):
+        return float(word) if "." in word or "e" in word else int(word)
+    return _WORDS.get(word, text)
 
 
-def _check_size(depth: int, items: int) -> None:
-    if depth > MAX_DEPTH:
-        raise HSDPError(f"is nested more than {MAX_DEPTH} levels deep, or an alias contains itself.")
-    if items > MAX_ITEMS:
-        raise HSDPError(f"has more than {MAX_ITEMS} keys and values once its aliases are expanded.")
+class _Loader(yaml.SafeLoader):
+    """PyYAML decodes, parses and merges. The limits are checked as it reads, before anything is built."""
 
+    # Without these tables PyYAML ignores tags and the scalars of YAML 1.1, and calls `construct_scalar`.
+    yaml_constructors = yaml_implicit_resolvers = {}  # noqa: RUF012
 
-class _Composer(yaml.BaseLoader):
-    """Stops at the limits while it reads, so that a hostile file costs no time."""
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        # Text pasted from a web page has no-break spaces, which YAML takes for letters.
+        self.buffer = self.buffer.removeprefix("\N{BYTE ORDER MARK}").replace("\N{NO-BREAK SPACE}", " ")
+        self._path: list[str] = []
+        self._items = self._text = 0
 
-    _depth = _items = 0
+    def construct_scalar(self, node: Any) -> Any:
+        return node.value if node.style else parse_scalar(node.value)
+
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError) as error:  # PyYAML gives numbers to chr() and int() unchecked.
+            raise self._error(self.get_mark(), "an escape or a version number is out of range") from error
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self._depth += 1
-        self._items += 1
-        _check_size(self._depth, self._items)
+        event = self.peek_event()
+        self._path.append(index.value if isinstance(index, yaml.ScalarNode) else "")
+        if getattr(event, "tag", None) not in _TAGS:
+            raise self._error(event.start_mark, f"the tag {event.tag:.80} is not allowed. Leave it out")
+        is_alias = isinstance(event, yaml.AliasEvent)
+        self._count(self.anchors.get(event.anchor, event) if is_alias else event, len(self._path))
         node = super().compose_node(parent, index)
-        self._depth -= 1
+        self._path.pop()
         return node
 
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node, entries = super().compose_mapping_node(anchor), {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(key.start_mark, "a key must be a name")
+            if (name := str(self.construct_scalar(key))) in entries:
+                raise self._error(key.start_mark, "this key appears twice. Keep one", name)
+            tag = _STANDARD + ("merge" if name == "<<" else "str")
+            entries[name] = yaml.ScalarNode(tag, name, key.start_mark, key.end_mark, style='"'), value
+        node.value = list(entries.values())
+        return node
 
-class _Converter:
-    _items = 0
-
-    def convert(self, node: yaml.Node, path: tuple[str, ...], depth: int) -> Any:
+    def _count(self, item: Any, depth: int) -> None:
+        """Count the event that starts a node, or all of the node that an alias repeats."""
+        value = getattr(item, "value", "")
         self._items += 1
-        _check_size(depth + 1, self._items)
-        if node.tag not in _TAGS:
-            raise _error(node, path, f"the tag {node.tag:.80} is not allowed. Write a plain value")
-        if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else parse_scalar(node.value)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.convert(item, path, depth + 1) for item in node.value]
-        inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        for key_node, value_node in node.value:
-            key = str(self.convert(key_node, path, depth + 1)) if key_node.id == "scalar" else None
-            if key is None:
-                raise _error(key_node, path, "a key must be a name")
-            if key in own:
-                raise _error(key_node, (*path, key), "this key appears twice. Keep one")
-            own[key] = self.convert(value_node, (*path, key), depth + 1)
-        merged = own.pop("<<", [])
-        for source in merged if isinstance(merged, list) else [merged]:
-            if not isinstance(source, dict):
-                raise _error(node, (*path, "<<"), "only sections can be merged")
-            inherited = source | inherited
-        return inherited | own
+        self._text += len(value)
+        if depth > MAX_DEPTH or item.end_mark is None:  # A node has no end mark while it is being read.
+            raise HSDPError(f"is nested more than {MAX_DEPTH} levels deep, or an alias contains itself.")
+        if self._items > MAX_ITEMS or self._text > MAX_TEXT:
+            excess = f"{MAX_ITEMS} keys and values" if self._items > MAX_ITEMS else "16 MiB of text"
+            raise self._error(self.get_mark(), f"the file has more than {excess} once aliases are expanded")
+        if isinstance(item, yaml.CollectionNode):
+            for child in chain(*value) if isinstance(item, yaml.MappingNode) else value:
+                self._count(child, depth + 1)
 
-
-def _error(node: yaml.Node, path: tuple[str, ...], problem: str) -> HSDPError:
-    return HSDPError(f"line {node.start_mark.line + 1}: {'.'.join(path):.200}: {problem}.")
+    def _error(self, mark: Any, problem: str, key: str = "") -> HSDPError:
+        path = ".".join(filter(None, [*self._path, key]))
+        return HSDPError(f"line {mark.line + 1}: {path or 'top level':.200}: {problem}.")

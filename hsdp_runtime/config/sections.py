@@ -2,13 +2,12 @@
 
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar
 
 import torch
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from ..errors import HSDPError
 from ..optim.elementwise import SWAPPABLE
@@ -16,185 +15,156 @@ from ..optim.swap_config import OptimizerSwapConfig, check_swap
 from ..options import parse_shard_level
 from ..recompute import ActivationCheckpointConfig
 from ..recompute.policy import check_op_policy
-from . import target as targets
+from ..sizes import parse_bytes
 from .reader import parse_scalar
-from .values import Count, DType, KeyProblem, Real, folded, listed, nothing, one_of, with_known_keys
+from .target import find_optimizer, read_arguments
+from .values import LIST, NUMBER, OPTIONAL, KeyProblem, checked, checked_by, folded, one_of, with_keys
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_dtype_name = one_of(*_DTYPES, *_DTYPES.values(), half="fp16", float="fp32", double="fp64")
+_level_name = one_of("1", "2", "3", "level1", "level2", "level3")
+_layers_name = one_of("all", "sqrt", "attention")
+_mode = one_of("off", "full", "selective", "auto", false="off", no="off", none="off")
+_BUDGET = checked_by(lambda size: ActivationCheckpointConfig(memory_budget=size))
+_KEPT = checked_by(lambda size: parse_bytes(size, "keep_gathered", allow_zero=True))
 
 
-@contextmanager
-def _blaming(key: str) -> Iterator[None]:
-    """Report a failed check of the library's own as a problem with `key`."""
-    try:
-        yield
-    except HSDPError as error:
-        raise KeyProblem(key, str(error)) from error
+def _level(value: Any) -> int:
+    with suppress(HSDPError):
+        return int(parse_shard_level(value))
+    return int(_level_name(value)[-1])
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+def _units(value: Any) -> Any:
+    if isinstance(value, str):
+        return "auto" if folded(value) == "auto" else (value,)
+    if isinstance(value, list | tuple):
+        groups = [entry if isinstance(entry, list | tuple) else [entry] for entry in value]
+        if all(group and all(isinstance(name, str) for name in group) for group in groups):
+            return value
+    raise ValueError("expected auto, or a list of classes and name patterns such as [Block, [norm, head]]")
+
+
+def _dtype(value: Any) -> str:
+    name = _dtype_name(folded(value).removeprefix("torch."))
+    return _DTYPES.get(name, name)
+
+
+def _layers(value: Any) -> Any:
+    if isinstance(value, str) and isinstance(value := parse_scalar(value), str):
+        return _layers_name(value)
+    value = tuple(value) if isinstance(value, list) else value
+    return checked(value, lambda layers: ActivationCheckpointConfig(layers=layers))
+
+
+def _operator(name: str) -> Any:
+    if re.fullmatch(r"([a-z]\w*\.){1,2}\w+", path := name.removeprefix("torch.ops.")):
+        with suppress(AttributeError, RuntimeError, HSDPError):
+            check_op_policy([operator := attrgetter(path)(torch.ops)])
+            return operator
+    raise KeyProblem(f"there is no operator {reprlib.repr(name)}. Write names such as aten.mm.", "op_policy")
+
+
+class Section(BaseModel, frozen=True):
     #: The key that a single value in place of the section stands for.
     shorthand: ClassVar[str | None] = None
 
     @model_validator(mode="before")
     @classmethod
     def _read(cls, data: Any) -> Any:
-        if nothing(data) is None:
-            data = {}
-        elif cls.shorthand and isinstance(data, str | bool):
+        if cls.shorthand and isinstance(data, str | bool) and folded(data) != "none":
             data = {cls.shorthand: data}
-        if not isinstance(data, Mapping):
-            example = next(iter(cls.model_fields))
-            raise ValueError(f"expected keys and values such as '{example}: ...', not {reprlib.repr(data)}.")
-        return cls.understand(data)
+        return cls.complete(with_keys(data, cls.model_fields, cls.model_config.get("extra") == "allow"))
 
     @classmethod
-    def understand(cls, data: Mapping[Any, Any]) -> dict[str, Any]:
-        return with_known_keys(data, cls.model_fields)
-
-
-def _level(value: Any) -> int:
-    try:
-        return int(parse_shard_level(value))
-    except HSDPError:
-        return int(one_of("1", "2", "3", "level1", "level2", "level3")(value)[-1])
-
-
-def _units(value: Any) -> Any:
-    if isinstance(value, str):
-        return "auto" if folded(value) == "auto" else (value,)
-    if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
-        raise ValueError(
-            f"expected auto, or a list of class names and name patterns, not {reprlib.repr(value)}."
-        )
-    return tuple(value)
-
-
-class ShardingSection(Section):
-    shard_level: Annotated[int, BeforeValidator(_level)] = 3
-    units: Annotated[str | tuple[str, ...], BeforeValidator(_units)] = "auto"
-    comm_async: bool = True
-    prefetch: Annotated[Count, Field(ge=0)] = 1
-    grad_scale: Real = 1.0
-    cpu_offload: bool = False
-
-
-class PrecisionSection(Section):
-    shorthand = "enabled"
-    enabled: bool = False
-    param_dtype: DType = "bfloat16"
-    reduce_dtype: DType = None
-    cast_inputs: bool = True
-
-    @classmethod
-    def understand(cls, data: Mapping[Any, Any]) -> dict[str, Any]:
-        section = super().understand(data)
-        if "enabled" not in section and section.keys() & {"param_dtype", "reduce_dtype"}:
-            return {"enabled": True, "param_dtype": None, **section}  # just the dtypes that were named
+    def complete(cls, section: dict[str, Any]) -> dict[str, Any]:
+        """Add what follows from the keys that are given."""
         return section
 
 
-def _mode(value: Any) -> str:
-    modes = one_of("off", "full", "selective", "auto", false="off", no="off", none="off")
-    return "off" if value is None else modes(value)
+class ShardingSection(Section, frozen=True):
+    shard_level: Annotated[int, BeforeValidator(_level)] = 3
+    units: Annotated[str | tuple[str | tuple[str, ...], ...], BeforeValidator(_units)] = "auto"
+    ignored_params: Annotated[tuple[str, ...] | None, LIST] = ()
+    comm_async: bool = True
+    prefetch: Annotated[int, Field(ge=0), NUMBER] = 1
+    keep_gathered: Annotated[Any, _KEPT] = 0
+    grad_scale: Annotated[float, NUMBER] = 1.0
+    cpu_offload: bool = False
 
 
-def _layers(value: Any) -> Any:
-    if isinstance(value, str):
-        value = parse_scalar(value)
-    if isinstance(value, str):
-        return one_of("all", "sqrt", "attention")(value)
-    return tuple(value) if isinstance(value, list) else value
+class PrecisionSection(Section, frozen=True):
+    shorthand = "enabled"
+    enabled: bool = False
+    param_dtype: Annotated[Annotated[str, BeforeValidator(_dtype)] | None, OPTIONAL] = "bfloat16"
+    reduce_dtype: Annotated[Annotated[str, BeforeValidator(_dtype)] | None, OPTIONAL] = None
+    cast_inputs: bool = True
+
+    @classmethod
+    def complete(cls, section: dict[str, Any]) -> dict[str, Any]:
+        if "enabled" not in section and section.keys() & {"param_dtype", "reduce_dtype"}:
+            return {"enabled": True, "param_dtype": None, **section}  # Only the dtypes that are named change.
+        return section
 
 
-def _operator(name: str) -> Any:
-    if re.fullmatch(r"([a-z]\w*\.){1,2}\w+", path := name.removeprefix("torch.ops.")):
-        with suppress(AttributeError, RuntimeError, HSDPError):
-            operator = attrgetter(path)(torch.ops)
-            check_op_policy([operator])
-            return operator
-    raise KeyProblem("op_policy", f"there is no operator {reprlib.repr(name)}. Write names such as aten.mm.")
-
-
-class CheckpointSection(Section):
+class CheckpointSection(Section, frozen=True):
     shorthand = "mode"
     mode: Annotated[str, BeforeValidator(_mode)] = "off"
     layers: Annotated[Any, BeforeValidator(_layers)] = "all"
-    op_policy: Annotated[tuple[str, ...] | None, BeforeValidator(listed)] = None
+    op_policy: Annotated[tuple[str, ...] | None, LIST] = None
     swap_inputs: bool = False
-    memory_budget: Annotated[Any, BeforeValidator(nothing)] = None
+    memory_budget: Annotated[Any, OPTIONAL, _BUDGET] = None
 
     @model_validator(mode="after")
-    def _check(self) -> "CheckpointSection":
-        for key in ("layers", "memory_budget"):
-            with _blaming(key):
-                ActivationCheckpointConfig(**{key: getattr(self, key)})
-        with _blaming("mode"):
-            self.options()
-        return self
+    def _check(self) -> Any:
+        return checked(self, CheckpointSection.options, "mode")
 
     def options(self) -> ActivationCheckpointConfig:
         operators: Any = None if self.op_policy is None else [_operator(name) for name in self.op_policy]
         return ActivationCheckpointConfig(**dict(self, op_policy=operators))
 
 
-StateKey = Annotated[str, BeforeValidator(one_of(*SWAPPABLE))]
-
-
-class SwapSection(Section):
+class SwapSection(Section, frozen=True):
     shorthand = "enabled"
     enabled: bool = False
-    swap_times: Annotated[Count, Field(ge=1)] = 16
-    min_numel: Annotated[Count, Field(ge=0)] = 1024
-    state_keys: Annotated[tuple[StateKey, ...] | None, BeforeValidator(listed)] = None
-    packed_swap: Annotated[bool | None, BeforeValidator(nothing)] = None
+    swap_times: Annotated[int, Field(ge=1), NUMBER] = 16
+    min_numel: Annotated[int, Field(ge=0), NUMBER] = 1024
+    state_keys: Annotated[tuple[Annotated[str, BeforeValidator(one_of(*SWAPPABLE))], ...] | None, LIST] = None
+    packed_swap: Annotated[bool | None, OPTIONAL] = None
 
     @classmethod
-    def understand(cls, data: Mapping[Any, Any]) -> dict[str, Any]:
-        return {"enabled": bool(data), **super().understand(data)}
-
-    @model_validator(mode="after")
-    def _check(self) -> "SwapSection":
-        with _blaming("state_keys"):
-            self.options()
-        return self
+    def complete(cls, section: dict[str, Any]) -> dict[str, Any]:
+        return {"enabled": bool(section), **section}
 
     def options(self) -> OptimizerSwapConfig:
         return OptimizerSwapConfig(**dict(self))
 
 
-class OptimizerSection(Section):
+class OptimizerSection(Section, frozen=True, extra="allow"):
     """Its other keys are the arguments of `target`."""
 
-    model_config = ConfigDict(frozen=True, extra="allow")
     shorthand = "target"
     target: str = "torch.optim.AdamW"
     fp32_main_params: bool = False
-    swap: SwapSection = Field(default_factory=SwapSection)
+    swap: SwapSection = SwapSection()
 
     @classmethod
-    def understand(cls, data: Mapping[Any, Any]) -> dict[str, Any]:
-        own = with_known_keys(data, cls.model_fields, others=True)
-        name, optimizer_class = targets.find_optimizer(own.get("target", cls.model_fields["target"].default))
-        named, takes_others = targets.parameters_of(optimizer_class)
-        section = with_known_keys(own, [*cls.model_fields, *named], takes_others)
-        arguments = {key: value for key, value in section.items() if key not in cls.model_fields}
-        return {**section, "target": name, **targets.read_arguments(optimizer_class, arguments)}
+    def complete(cls, section: dict[str, Any]) -> dict[str, Any]:
+        name, optimizer_class = find_optimizer(section.get("target", cls.model_fields["target"].default))
+        return read_arguments(optimizer_class, section, cls.model_fields) | {"target": name}
 
     @model_validator(mode="after")
-    def _check(self) -> "OptimizerSection":
-        optimizer_class = targets.find_optimizer(self.target)[1]
-        if targets.is_stock(optimizer_class):  # others may need real parameters, and check when built
-            targets.try_out(optimizer_class, self.arguments)
-        with _blaming("swap.state_keys" if self.swap.state_keys else "swap"):
-            check_swap(self.swap.options(), optimizer_class, [self.arguments])
-        return self
+    def _check(self) -> Any:
+        target = find_optimizer(self.target)[1]
+        key = "swap" if self.swap.state_keys is None else "swap.state_keys"
+        return checked(self, lambda _: check_swap(self.swap.options(), target, [self.arguments]), key)
 
     @property
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
 
-class Document(Section):
+class Document(Section, frozen=True):
     hsdp: ShardingSection = Field(default_factory=ShardingSection)
     mixed_precision: PrecisionSection = Field(default_factory=PrecisionSection)
     activation_checkpoint: CheckpointSection = Field(default_factory=CheckpointSection)

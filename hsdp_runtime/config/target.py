@@ -1,33 +1,32 @@
 """The optimizer class that a configuration names, and the arguments that it gives to it."""
 
 import inspect
-import math
 import reprlib
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from types import GenericAlias
+from typing import Annotated, Any
 
 import torch
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BeforeValidator, TypeAdapter
 from torch.optim import Optimizer
+from typing_extensions import TypedDict
 
-from .values import KeyProblem, folded, nothing, number, suggest
+from .values import NUMBER, OPTIONAL, KeyProblem, folded, nothing, suggest, with_keys
 
 _STOCK = {
     name: member
     for name, member in sorted(vars(torch.optim).items())
     if isinstance(member, type) and issubclass(member, Optimizer) and member is not Optimizer
 }
-_SWITCH = TypeAdapter(bool)
+_Number = Annotated[Any, NUMBER]
 
 
 def find_optimizer(target: Any) -> tuple[str, type[Optimizer]]:
     """The usual name and the class. It imports nothing: a file must not choose what code runs."""
     if isinstance(target, type):
         target = f"{target.__module__}.{target.__qualname__}"
-    if not isinstance(target, str):
-        raise KeyProblem("target", f"expected a name such as AdamW, not {reprlib.repr(target)}.")
-    module, _, name = target.strip().rpartition(".")
+    module, _, name = str(target).strip().rpartition(".")
     found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     for known, stock in _STOCK.items():
         if found is stock or (
@@ -37,76 +36,58 @@ def find_optimizer(target: Any) -> tuple[str, type[Optimizer]]:
     if isinstance(found, type) and issubclass(found, Optimizer) and found is not Optimizer:
         return f"{module}.{name}", found
     raise KeyProblem(
-        "target",
         f"{reprlib.repr(name)} is not a subclass of torch.optim.Optimizer in a module that is imported. "
         f"{suggest(name, _STOCK)} For another, import its module first and write module.Class.",
+        "target",
     )
 
 
-def parameters_of(optimizer_class: type[Optimizer]) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The named arguments after the first, and whether it takes others too."""
+def read_arguments(optimizer_class: Any, section: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
+    """`section` with the optimizer's arguments checked. These are all the keys apart from its `own`."""
     _, *rest = inspect.signature(optimizer_class).parameters.values()
     named = {each.name: each for each in rest if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
-    return named, any(each.kind is each.VAR_KEYWORD for each in rest)
+    section = with_keys(section, [*own, *named], others=any(each.kind is each.VAR_KEYWORD for each in rest))
+    types = {key: _type_of(named[key]) for key in section if key in named and key not in own}
+    arguments = TypeAdapter(TypedDict("Arguments", types)).validate_python(section)  # type: ignore[operator]
+    if optimizer_class in _STOCK.values():  # Others may need real parameters, and check when they are built.
+        _try_out(optimizer_class, arguments)
+    # An argument that the optimizer does not name has no type to check.
+    return {key: value if key in own else nothing(value) for key, value in section.items()} | arguments
 
 
-def read_arguments(optimizer_class: type[Optimizer], given: Mapping[str, Any]) -> dict[str, Any]:
-    named, _ = parameters_of(optimizer_class)
-    arguments = {}
-    for key, value in given.items():
-        try:
-            arguments[key] = _like_default(named.get(key), value)
-        except ValueError as error:
-            raise KeyProblem(key, str(error)) from error
-    return arguments
-
-
-def _like_default(parameter: inspect.Parameter | None, value: Any) -> Any:
-    """Optimizers check few types: the word "no" would switch an option on."""
-    default, annotation = (parameter.default, str(parameter.annotation)) if parameter else (None, "")
-    is_optional = default is None or "None" in annotation or "Optional" in annotation
-    if nothing(value) is None and is_optional and not isinstance(default, tuple):
-        return None
+def _type_of(parameter: inspect.Parameter) -> Any:
+    """Optimizers check few types, so the word "no" would switch an option on. The default tells the type."""
+    default, annotation = parameter.default, str(parameter.annotation)
+    kind: Any = object
     if isinstance(default, bool) or (default is None and "bool" in annotation):
-        try:
-            return _SWITCH.validate_python(value)
-        except ValidationError:
-            raise ValueError(f"expected true or false, not {reprlib.repr(value)}.") from None
-    if isinstance(default, int | float) or annotation in ("float", str(float)):
-        return _finite(value)
-    if isinstance(default, tuple) and all(isinstance(item, int | float | None) for item in default):
-        items = value.strip("()[] ").split(",") if isinstance(value, str) else value
-        if not isinstance(items, list | tuple) or len(items) != len(default):
-            raise ValueError(f"expected a list like {list(default)}, not {reprlib.repr(value)}.")
-        return tuple(
-            None if usual is None and nothing(item) is None else _finite(item)
-            for item, usual in zip(items, default, strict=True)
-        )
-    return value
+        kind = bool
+    elif isinstance(default, int | float) or annotation in ("float", str(float)):
+        kind = _Number
+    elif isinstance(default, tuple) and all(isinstance(item, int | float | None) for item in default):
+        items = tuple(Annotated[_Number | None, OPTIONAL] if item is None else _Number for item in default)
+        kind = GenericAlias(tuple, items)
+        return Annotated[kind, BeforeValidator(lambda value: _items(value, default))]
+    is_optional = default is None or "None" in annotation or "Optional" in annotation
+    return Annotated[kind | None, OPTIONAL] if is_optional and not isinstance(default, tuple) else kind
 
 
-def _finite(value: Any) -> float:
-    if not math.isfinite(value := number(value)):
-        raise ValueError(f"expected a finite number, not {value}.")
-    return value
+def _items(value: Any, default: tuple[Any, ...]) -> Any:
+    items = value.strip("()[] ").split(",") if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or len(items) != len(default):
+        raise ValueError(f"expected a list like {list(default)}")
+    return items
 
 
-def is_stock(optimizer_class: type[Optimizer]) -> bool:
-    return optimizer_class in _STOCK.values()
-
-
-def try_out(optimizer_class: Any, arguments: Mapping[str, Any]) -> None:
-    """Let the optimizer check its arguments on a scrap of a tensor, and name the one that it minds."""
+def _try_out(optimizer_class: Any, arguments: Mapping[str, Any]) -> None:
+    """Let the optimizer check its arguments on a small tensor, and name the one that it refuses."""
 
     def refusal(without: str | None) -> str | None:
         try:
-            optimizer_class(
-                [torch.zeros(2, 2)], **{key: arguments[key] for key in arguments if key != without}
-            )
+            optimizer_class([torch.zeros(2, 2)], **{k: v for k, v in arguments.items() if k != without})
         except (TypeError, ValueError, RuntimeError) as error:
             return str(error)
         return None
 
     if message := refusal(None):
         culprit = next((key for key in arguments if refusal(key) != message), "target")
-        raise KeyProblem(culprit, f"{optimizer_class.__name__} refuses this: {message:.200}")
+        raise KeyProblem(f"{optimizer_class.__name__} refuses this: {message:.200}", culprit)

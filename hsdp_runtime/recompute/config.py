@@ -1,5 +1,6 @@
 """The options of activation checkpointing and their checks."""
 
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -72,5 +73,5 @@ def _check_layers(layers: object) -> None:
     if not valid:
         raise HSDPError(
             'layers must be "all", "sqrt", "attention", a positive integer, a list of indices and name '
-            f'patterns such as ["*.mlp"], or a function of index, name and count, not {layers!r}.'
+            f'patterns such as ["*.mlp"], or a function of index, name and count, not {reprlib.repr(layers)}.'
         )
