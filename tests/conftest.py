@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Before torch loads: ranks are forked, which is safe only while no thread pool has started.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -7,7 +8,10 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
 import torch._dynamo  # noqa: F401  optimizers import it; once here instead of once in every rank
-from launch import device_count
+from launch import VIRTUAL_NPU, device_count
+
+# Only now, or torch would have found the virtual NPU and given this process a device.
+sys.path.append(str(VIRTUAL_NPU))
 
 
 def pytest_runtest_setup(item):

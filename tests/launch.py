@@ -9,6 +9,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
+VIRTUAL_NPU = ROOT / "tests" / "virtual_npu"
 
 
 def run_python(*arguments, limit=240):

@@ -1,4 +1,8 @@
-"""Run a function on real gloo ranks, forked so that they start in milliseconds."""
+"""Run a function on real ranks, forked so that they start in milliseconds.
+
+With `device="npu"` each rank gets a virtual NPU. The calling process gets none, so such ranks must return
+their tensors on the host.
+"""
 
 import faulthandler
 import functools
@@ -8,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -15,16 +20,27 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import virtual_npu
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+_device = "cpu"
 
 
-def _run_rank(function, rank, world, folder, limit, backend_timeout):
+def rank_device():
+    """The type of this rank's device: "cpu" or "npu"."""
+    return _device
+
+
+def _run_rank(function, rank, world, folder, limit, device, init_group):
+    global _device
+    _device = device
     try:
         with open(folder / f"stack{rank}", "w") as stack:
             faulthandler.dump_traceback_later(limit - 1, file=stack)
-            timeout = timedelta(seconds=backend_timeout)
-            dist.init_process_group("gloo", f"file://{folder}/store", timeout, world, rank)
-            torch.manual_seed(0)
-            torch.save(function(), folder / f"result{rank}")
+            with virtual_npu.after_fork(rank) if device == "npu" else nullcontext():
+                init_group(rank=rank)
+                torch.manual_seed(0)
+                torch.save(function(), folder / f"result{rank}")
             # A rank that exits closes its sockets, which its peers may still be reading.
             (folder / f"done{rank}").touch()
             while len(list(folder.glob("done*"))) < world:
@@ -37,13 +53,28 @@ def _run_rank(function, rank, world, folder, limit, backend_timeout):
     os._exit(0)
 
 
-def run_ranks(function, world=2, limit=120, backend_timeout=120):
-    """Call `function()` on `world` ranks and return their results; fail if one fails or time runs out."""
+def run_ranks(function, world=2, limit=120, backend_timeout=120, device="cpu", fake=False):
+    """Call `function()` on `world` ranks and return their results; fail if one fails or time runs out.
+
+    With `fake` only rank 0 runs, and its collectives move no data. That is enough to count on a large mesh.
+    """
+    if device == "npu":
+        if hasattr(torch, "npu"):
+            pytest.skip("the virtual NPU cannot be loaded beside another")
+        virtual_npu.prepare()
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        init_group = functools.partial(
+            dist.init_process_group,
+            "fake" if fake else {"cpu": "gloo", "npu": "hccl"}[device],
+            timeout=timedelta(seconds=backend_timeout),
+            world_size=world,
+            **{"store": FakeStore()} if fake else {"init_method": f"file://{folder}/store"},
+        )
+        world = 1 if fake else world
         ranks = [
-            fork.Process(target=_run_rank, args=(function, rank, world, folder, limit, backend_timeout))
+            fork.Process(target=_run_rank, args=(function, rank, world, folder, limit, device, init_group))
             for rank in range(world)
         ]
         for rank in ranks:

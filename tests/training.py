@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
+from ranks import rank_device
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -57,7 +58,7 @@ def each(call):
 def data(seed, rows=4):
     """Different on each rank."""
     generator = torch.Generator().manual_seed(97 * seed + dist.get_rank())
-    return torch.randn(rows, WIDTH, generator=generator)
+    return torch.randn(rows, WIDTH, generator=generator).to(rank_device())
 
 
 def loss_of(output):
@@ -68,7 +69,7 @@ def full(tensor):
     if tensor is None:
         return None
     if not tensor.numel():  # torch 2.9 cannot gather some of these
-        return torch.empty(tensor.shape, dtype=tensor.dtype)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     tensor = tensor.detach()
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
 
@@ -83,12 +84,15 @@ def gradients(model):
 
 def make_mesh(*shape):
     shape = shape or (dist.get_world_size(),)
-    return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    return init_device_mesh(rank_device(), shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
 
 
-def sgd(model):
-    """Momentum and weight decay tell a missing gradient from a zero one."""
-    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.8, weight_decay=0.02)
+def sgd(model, foreach=False):
+    """Momentum and weight decay tell a missing gradient from a zero one.
+
+    A device's default is `foreach`, which DTensor takes seconds to plan on a mesh with replicas.
+    """
+    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.8, weight_decay=0.02, foreach=foreach)
 
 
 class Trainer:
@@ -97,11 +101,13 @@ class Trainer:
     sharded = False
 
     def shard(self, model, **options):
+        model.to(rank_device())
         with torch.no_grad():
             for tensor in (*model.parameters(), *model.buffers()):
-                value = tensor.contiguous().clone()
-                dist.broadcast(value.view(-1).view(torch.uint8), 0)
-                tensor.copy_(value)
+                if tensor.numel():
+                    value = tensor.contiguous().clone()
+                    dist.broadcast(value.view(-1).view(torch.uint8), 0)
+                    tensor.copy_(value)
         return model
 
     def average(self, model):
