@@ -3,6 +3,7 @@
 #   make train TEXT=book.txt ARGS="--steps 500"       your own text; options for the script, or for pytest
 #   make train TORCH="torch==2.13.0 torch-npu"        other packages in place of the default torch
 #   make train VENV=$HOME/envs/ascend                 an environment of yours, which keeps the torch it has
+#   PYTHONPATH=tests/virtual_npu make train           on a virtual NPU, which needs no hardware
 PYTHON = python3
 VENV = .venv
 TORCH =

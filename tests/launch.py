@@ -1,5 +1,6 @@
 """Run the project's commands as a user does, in fresh processes."""
 
+import os
 import subprocess
 import sys
 from functools import cache
@@ -12,11 +13,12 @@ ROOT = Path(__file__).parent.parent
 VIRTUAL_NPU = ROOT / "tests" / "virtual_npu"
 
 
-def run_python(*arguments, limit=240):
+def run_python(*arguments, limit=240, virtual_npu=False):
     """The exit status, and both output streams as one text."""
     command = [sys.executable, *map(str, arguments)]
+    environment = os.environ | ({"PYTHONPATH": f"{VIRTUAL_NPU}{os.pathsep}{ROOT}"} if virtual_npu else {})
     with subprocess.Popen(
-        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as job:
         try:
             output, _ = job.communicate(timeout=limit)

@@ -2,7 +2,7 @@ import re
 import runpy
 
 import pytest
-from launch import ROOT, run_python
+from launch import ROOT, device_count, run_python
 
 from hsdp_runtime import has_native_copies
 
@@ -20,6 +20,19 @@ def test_it_learns_a_users_text_with_the_example_config(tmp_path):
     assert ("C++ copies" in output) == (has_native_copies() and "2 x cpu" in output)
     first, last = map(float, re.findall(r"loss (\S+) +[\d,]+ tokens/s +peak memory [\d,]+ MiB", output))
     assert last < first - 0.1
+
+
+def test_it_reaches_the_same_loss_on_the_virtual_npu():
+    if device_count():
+        pytest.skip("the example would take the real device")
+    losses = []
+    for device in ("cpu", "npu"):
+        status, output = run_python(SCRIPT, "--steps", 4, virtual_npu=device == "npu")
+        assert status == 0 and f"2 x {device}" in output, output
+        losses.append([float(loss) for loss in re.findall(r"loss (\S+)", output)])
+    first, last = losses[0]
+    assert last < first - 0.1
+    assert losses[1] == pytest.approx(losses[0], abs=0.002)  # they are printed to three places
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,20 @@ class Layer(nn.Module):
         return x + self.branch(x)
 
 
+class Heavy(Layer):
+    """Its weights dwarf its activations and any padding, so memory can be counted in layers."""
+
+    BYTES = 2**19
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(256, self.BYTES // 4 // 256) / 30)
+
+    def branch(self, x):
+        # The product saves a view of the table, as a Linear saves its weight.
+        return super().branch(x) + (x @ self.table[:WIDTH, :WIDTH])
+
+
 class Net(nn.Module):
     """`run(layers, x)` replaces the plain loop over the layers."""
 
@@ -68,9 +82,9 @@ def loss_of(output):
 def full(tensor):
     if tensor is None:
         return None
+    tensor = tensor.detach().to(rank_device())  # an offloaded shard cannot be gathered from the host
     if not tensor.numel():  # torch 2.9 cannot gather some of these
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    tensor = tensor.detach()
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
 
 
@@ -162,13 +176,12 @@ class ShardedTrainer(Trainer):
         pass
 
 
-def compare(loop, mesh, levels=(1, 2, 3), atol=2e-6, context=nullcontext, **options):
-    """Call on every rank. `context` surrounds each sharded run."""
+def compare(loop, mesh, levels=(1, 2, 3), atol=2e-6, **options):
+    """Call on every rank."""
     torch.manual_seed(0)
     expected = loop(Trainer())
     for level in levels:
         torch.manual_seed(0)
-        with context():
-            actual = loop(ShardedTrainer(mesh, level, **options))
+        actual = loop(ShardedTrainer(mesh, level, **options))
         label = f"level {level}, {options}: "
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=atol, msg=label.__add__)

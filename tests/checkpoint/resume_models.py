@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+from ranks import rank_device
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
@@ -62,7 +63,7 @@ def train(model, optimizer, steps):
         tokens = torch.randint(11, (BATCH,), generator=torch.Generator().manual_seed(step))
         if dist.is_initialized():
             tokens = tokens.chunk(dist.get_world_size())[dist.get_rank()]
-        model(tokens).backward()
+        model(tokens.to(rank_device())).backward()
         for each in optimizer if isinstance(optimizer, list) else [optimizer]:
             each.step()
         model.zero_grad()

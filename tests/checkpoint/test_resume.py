@@ -10,7 +10,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import on_ranks, run_ranks
 from resume_models import Net, assert_same, net, snapshot, train, weights, whole
-from strict_device import strict_device
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.optim import SGD, AdamW, NAdam
@@ -144,7 +143,7 @@ def test_each_rank_has_its_own_buffers_extra_and_random_state(tmp_path):
         assert common == next_draws[0][1]
 
 
-@on_ranks(2)
+@on_ranks(2, device="npu")
 def test_saving_and_loading_wait_for_the_device(tmp_path):
     def run(reload):
         model = hsdp(net().bfloat16())
@@ -156,9 +155,7 @@ def test_saving_and_loading_wait_for_the_device(tmp_path):
                 load(tmp_path, model, optimizer)
         return snapshot(model, optimizer)
 
-    with strict_device():
-        actual = run(True)
-    assert_same(actual, run(False))
+    assert_same(run(True), run(False))
 
 
 @on_ranks(2)

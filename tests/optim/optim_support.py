@@ -4,6 +4,7 @@ import copy
 
 import torch
 import torch.distributed as dist
+from ranks import rank_device
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -35,7 +36,7 @@ class Net(nn.Module):
 def pair(dtype=torch.float32, **options):
     """An unsharded model and a sharded copy of it."""
     torch.manual_seed(0)
-    plain = Net().to(dtype)
+    plain = Net().to(rank_device(), dtype)
     return plain, hsdp(copy.deepcopy(plain), **options)
 
 
@@ -45,7 +46,7 @@ def sharded(dtype=torch.float32, **options):
 
 def batch(step, rank=None):
     seed = 100 * step + (dist.get_rank() if rank is None else rank)
-    return torch.randn(4, 7, generator=torch.Generator().manual_seed(seed))
+    return torch.randn(4, 7, generator=torch.Generator().manual_seed(seed)).to(rank_device())
 
 
 def backward(model, step):
@@ -64,6 +65,7 @@ def train(model, optimizer, steps=range(5)):
 
 
 def whole(tensor):
+    tensor = tensor.to(rank_device())  # an offloaded shard cannot be gathered from the host
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
 
 

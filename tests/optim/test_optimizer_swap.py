@@ -1,4 +1,4 @@
-"""State swap and offload on the strict stand-in for an asynchronous device."""
+"""State swap and offload, mostly on the virtual NPU."""
 
 import copy
 import math
@@ -8,16 +8,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from optim_support import EXACT, assert_same_weights, backward, batch, local, local_state, pair, train
-from ranks import on_ranks, run_ranks
-from strict_device import DeviceError, strict_device
+from ranks import on_ranks, rank_device, run_ranks
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
+from virtual_npu.timeline import pinned_bytes, watch
+from virtual_npu.watching import Race
 
 from hsdp_runtime import HSDPError, OptimizerSwapConfig, build_optimizer, clip_grad_norm_, load, save
 
 SIZES = [64, 48, 32, 32, 16, 48, 24, 24]
 PARTITION_BYTES = 2 * 4 * sum(SIZES) // 4  # they split into four equal parts but for 8 elements
 LARGEST = PARTITION_BYTES + 2 * 4 * 8
+on_npu = on_ranks(1, device="npu")
 
 
 def swapping(times=4, **options):
@@ -26,7 +28,7 @@ def swapping(times=4, **options):
 
 def parameters(sizes=(*SIZES, 4)):
     torch.manual_seed(0)
-    return [nn.Parameter(torch.randn(size)) for size in sizes]
+    return [nn.Parameter(torch.randn(size).to(rank_device())) for size in sizes]
 
 
 def step(optimizer, number, skip=()):
@@ -36,7 +38,23 @@ def step(optimizer, number, skip=()):
 
 
 def outcome(optimizer):
-    return local_state(optimizer), [param.detach() for param in optimizer.param_groups[0]["params"]]
+    state = {key: value.cpu() for key, value in local_state(optimizer).items()}
+    return state, [param.detach() for param in optimizer.param_groups[0]["params"]]
+
+
+def on_host(tensor):
+    return local(tensor).is_cpu
+
+
+def bytes_on_device(tensors):
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None and not on_host(tensor))
+
+
+def spare_bytes(optimizer):
+    """Live device memory that is neither a parameter, nor its gradient, nor a step count."""
+    params = optimizer.param_groups[0]["params"]
+    counts = [state["step"] for state in optimizer.state.values()]
+    return torch.npu.memory_allocated() - bytes_on_device([*params, *(p.grad for p in params), *counts])
 
 
 def run(swap, steps=4):
@@ -48,48 +66,53 @@ def run(swap, steps=4):
 
 @pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize("times", [1, 2, 4, 100])
+@on_npu
 def test_results_are_equal_bit_for_bit(times, packed):
-    expected = outcome(run(None))
-    with strict_device() as device:
-        optimizer = run(swapping(times, packed_swap=packed))
-        torch.testing.assert_close(outcome(optimizer), expected, **EXACT)
-        assert device.host_bytes == 2 * 4 * sum(SIZES) and device.device_bytes == 0
-        for param, state in optimizer.state.items():
-            assert device.is_host(state["exp_avg"]) == (param.numel() >= 8)
+    optimizer = run(swapping(times, packed_swap=packed))
+    assert pinned_bytes() == 2 * 4 * sum(SIZES) and spare_bytes(optimizer) == 2 * 4 * 4
+    for param, state in optimizer.state.items():
+        assert on_host(state["exp_avg"]) == (param.numel() >= 8)
+    torch.testing.assert_close(outcome(optimizer), outcome(run(None)), **EXACT)
 
 
 @pytest.mark.parametrize("packed", [True, False])
-def test_at_most_two_partitions_are_on_the_device(packed, monkeypatch):
-    saved = copy.deepcopy(run(None).state_dict())
-    with strict_device() as device:
-        # The state that the optimizer itself allocates has to count as well.
-        monkeypatch.setattr(
-            torch, "zeros_like", lambda like, **_: device.empty(like.numel(), like.dtype).zero_()
-        )
-        optimizer = build_optimizer(parameters(SIZES), optim.AdamW, swap=swapping(packed_swap=packed))
-        for number, skip in enumerate([(0, 3), (), ()]):
-            step(optimizer, number, skip)
-            assert device.device_bytes == 0
-        assert LARGEST < device.peak_device_bytes <= 2 * LARGEST
+@on_npu
+def test_at_most_two_partitions_are_on_the_device(packed):
+    # The fused kernel makes no temporaries, so all that a step allocates is state.
+    optimizer = build_optimizer(parameters(SIZES), optim.AdamW, swap=swapping(packed_swap=packed), fused=True)
+    peaks = []
+    optimizer.register_step_pre_hook(lambda *_: torch.npu.reset_peak_memory_stats())
+    for number, skip in enumerate([(0, 3), (), ()]):
+        step(optimizer, number, skip)
+        assert spare_bytes(optimizer) == 0
+        peaks.append(torch.npu.max_memory_allocated() - torch.npu.memory_allocated())
+    assert LARGEST < max(peaks) <= 2 * LARGEST
 
-        device.reset_peak()
-        loaded = build_optimizer(parameters(), optim.AdamW, swap=swapping(packed_swap=packed))
-        for state_dict in (lambda: saved, loaded.state_dict):
-            loaded.load_state_dict(state_dict())
-            states = loaded.state_dict()["state"]
-            assert all(device.is_host(states[index]["exp_avg_sq"]) for index in range(len(SIZES)))
-            torch.testing.assert_close(states, saved["state"], **EXACT)
-        assert device.peak_device_bytes == 0
+
+@pytest.mark.parametrize("packed", [True, False])
+@on_npu
+def test_loading_puts_no_swapped_state_on_the_device(packed):
+    saved = copy.deepcopy(run(None).state_dict())
+    loaded = build_optimizer(parameters(), optim.AdamW, swap=swapping(packed_swap=packed))
+    for state_dict in (lambda: saved, loaded.state_dict):
+        torch.npu.reset_peak_memory_stats()
+        before = torch.npu.memory_allocated()
+        loaded.load_state_dict(state_dict())
+        # Only the step counts and the moments of the one small parameter belong there.
+        assert torch.npu.max_memory_allocated() - before <= 4 * (len(SIZES) + 1) + 2 * 4 * 4
+        states = loaded.state_dict()["state"]
+        assert all(on_host(states[index]["exp_avg_sq"]) for index in range(len(SIZES)))
+        torch.testing.assert_close(states, saved["state"], check_device=False, **EXACT)
 
 
 @pytest.mark.parametrize(("packed", "transfers"), [(True, 4), (False, 16)])
+@on_npu
 def test_each_partition_is_fetched_one_ahead(packed, transfers):
-    with strict_device() as device:
-        optimizer = run(swapping(packed_swap=packed), steps=2)
-        device.trace.clear()
+    optimizer = run(swapping(packed_swap=packed), steps=2)
+    with watch() as device:
         step(optimizer, 2)
     copies = [entry for entry in device.trace if entry.action == "copy"]
-    assert {entry.stream for entry in copies} == {"transfer"}
+    assert {entry.stream for entry in copies} == {"side"}
     for kind in ("to_device", "to_host"):
         sizes = [entry.nbytes for entry in copies if entry.kind == kind]
         assert len(sizes) == transfers and sum(sizes) == 2 * 4 * sum(SIZES)
@@ -97,24 +120,27 @@ def test_each_partition_is_fetched_one_ahead(packed, transfers):
         assert "".join(entry.kind[3] for entry in copies) == "ddhdhdhh"
 
 
-def test_the_stand_in_notices_missing_waits():
+@on_npu
+def test_every_wait_is_needed():
     def attempt(skip_wait):
-        with strict_device(skip_wait) as device:
-            torch.testing.assert_close(outcome(run(swapping(1), steps=2)), expected, **EXACT)
-        return device.waits
+        optimizer = run(swapping(1), steps=3)
+        with watch(skip_wait) as device:
+            step(optimizer, 3)
+            torch.testing.assert_close(outcome(optimizer), expected, **EXACT)
+        return len(device.waits)
 
-    expected = outcome(run(None, steps=2))
+    expected = outcome(run(None))
     for wait in range(attempt(None)):
-        with pytest.raises((AssertionError, DeviceError)):
+        with pytest.raises((AssertionError, Race)):
             attempt(wait)
 
 
+@on_npu
 def test_only_the_named_state_is_swapped():
-    with strict_device() as device:
-        optimizer = run(swapping(state_keys=["exp_avg_sq"]))
-        state = optimizer.state[optimizer.param_groups[0]["params"][0]]
-        assert device.is_host(state["exp_avg_sq"]) and not device.is_host(state["exp_avg"])
-        torch.testing.assert_close(outcome(optimizer), outcome(run(None)), **EXACT)
+    optimizer = run(swapping(state_keys=["exp_avg_sq"]))
+    state = optimizer.state[optimizer.param_groups[0]["params"][0]]
+    assert on_host(state["exp_avg_sq"]) and not on_host(state["exp_avg"])
+    torch.testing.assert_close(outcome(optimizer), outcome(run(None)), **EXACT)
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
@@ -158,15 +184,13 @@ def test_bad_swap_options_are_refused(make, complaint):
         make()
 
 
-@on_ranks(2)
+@on_ranks(2, device="npu")
 def test_swap_of_a_sharded_model():
-    plain, _ = pair()
+    plain, model = pair()
     train(plain, optim.AdamW(plain.parameters()), range(3))
-    with strict_device(watch_compute=False) as device:
-        _, model = pair()
-        optimizer = build_optimizer(model, optim.AdamW, swap=swapping())
-        train(model, optimizer, range(3))
-        assert device.is_host(optimizer.state[model.first.weight]["exp_avg"])
+    optimizer = build_optimizer(model, optim.AdamW, swap=swapping())
+    train(model, optimizer, range(3))
+    assert on_host(optimizer.state[model.first.weight]["exp_avg"])
     assert_same_weights(model, plain)
 
 
@@ -186,25 +210,24 @@ def test_offload_trains_clips_and_saves_on_a_group_that_refuses_host_memory(shap
         return norms
 
     def check():
-        options = {"mesh": init_device_mesh("cpu", shape), "shard_level": level, "cpu_offload": True}
-        with strict_device() as device:
-            (plain, model), (_, resumed) = pair(**options), pair(**options)
-            optimizer, fresh = (build_optimizer(each, optim.AdamW, swap=swap) for each in (model, resumed))
-            norms = fit(model, optimizer, clip_grad_norm_, model.no_sync)
-            assert device.is_host(model.first.weight) and device.is_host(model.first.weight.grad)
-            save(tmp_path, model, optimizer)
-            load(tmp_path, resumed, fresh)
+        options = {"mesh": init_device_mesh("npu", shape), "shard_level": level, "cpu_offload": True}
+        (plain, model), (_, resumed) = pair(**options), pair(**options)
+        optimizer, fresh = (build_optimizer(each, optim.AdamW, swap=swap) for each in (model, resumed))
+        norms = fit(model, optimizer, clip_grad_norm_, model.no_sync)
+        assert on_host(model.first.weight) and on_host(model.first.weight.grad)
+        save(tmp_path, model, optimizer)
+        load(tmp_path, resumed, fresh)
         expected = fit(plain, optim.AdamW(plain.parameters()), nn.utils.clip_grad_norm_, nullcontext)
         torch.testing.assert_close(norms, expected)
         assert_same_weights(resumed, plain)
         torch.testing.assert_close(local_state(fresh), local_state(optimizer), **EXACT)
 
-    run_ranks(check, math.prod(shape))
+    run_ranks(check, math.prod(shape), device="npu")
 
 
-@on_ranks(2)
+@on_ranks(2, device="npu")
 def test_an_offloaded_update_moves_nothing_to_the_device():
-    with strict_device(watch_compute=False) as device:
+    with watch() as device:
         _, model = pair(cpu_offload=True)
         optimizer = build_optimizer(model, optim.AdamW, swap=swapping())
         train(model, optimizer, [0])
@@ -215,25 +238,28 @@ def test_an_offloaded_update_moves_nothing_to_the_device():
         assert not device.trace and not torch.equal(local(model.first.weight), before)
 
 
-@on_ranks(2)
-def test_an_offloaded_overflow_reaches_the_other_ranks():
-    with strict_device(watch_compute=False) as device:
+# GradScaler copies its scale and flag to the host without blocking, and nothing waits before they are used.
+@pytest.mark.parametrize("device", ["cpu", pytest.param("npu", marks=pytest.mark.xfail(strict=True))])
+def test_an_offloaded_overflow_reaches_the_other_ranks(device):
+    def check():
         _, model = pair(cpu_offload=True, param_dtype=torch.float16)
-        optimizer, scaler = build_optimizer(model, optim.AdamW), torch.amp.GradScaler("cpu", init_scale=8.0)
+        optimizer, scaler = build_optimizer(model, optim.AdamW), torch.amp.GradScaler(device, init_scale=8.0)
         scaler.scale(model(batch(0))).backward()
         if dist.get_rank() == 1:
             local(model.first.bias.grad).fill_(torch.nan)
-        device.trace.clear()
-        scaler.step(optimizer)
-        assert not optimizer.state and [entry.kind for entry in device.trace] == ["all_reduce"] * 2
+        with watch() as watched:
+            scaler.step(optimizer)
+        assert not optimizer.state
+        return [entry.kind for entry in watched.trace if entry.action == "issue"]
+
+    assert run_ranks(check, device=device) == [["all_reduce"] if device == "npu" else []] * 2
 
 
-@on_ranks(2)
-def test_offload_refuses_dtensor_steps_on_a_device_only_group(monkeypatch):
+@on_ranks(2, device="npu")
+def test_offload_refuses_dtensor_steps_on_a_device_only_group():
     class Custom(optim.SGD):
         pass
 
     _, model = pair(cpu_offload=True)
-    monkeypatch.setattr(dist, "get_backend_config", lambda group: "npu:hccl")
     with pytest.raises(HSDPError, match="cannot send host memory"):
         build_optimizer(model, Custom)

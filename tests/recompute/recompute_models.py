@@ -7,6 +7,7 @@ from collections import Counter
 import torch
 import torch.nn.functional as F
 import transformers
+from ranks import rank_device
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -55,7 +56,7 @@ class Decoder(nn.Module):
 
 
 def tokens(length=8, seed=0):
-    return torch.randint(2, 30, (2, length), generator=torch.Generator().manual_seed(seed))
+    return torch.randint(2, 30, (2, length), generator=torch.Generator().manual_seed(seed)).to(rank_device())
 
 
 TEXT = {

@@ -20,7 +20,7 @@ from recompute_models import (
     recomputes,
     unchecked_bytes,
 )
-from strict_device import strict_device
+from virtual_npu.timeline import watch
 
 from hsdp_runtime import HSDPError, hsdp, stats
 from hsdp_runtime.recompute import apply_activation_checkpointing, layer_stats
@@ -89,13 +89,14 @@ def test_gathered_weights_are_neither_counted_nor_kept():
         loss.backward()
 
 
-@on_ranks(2)
+@on_ranks(2, device="npu")
 def test_swap_beside_the_runtimes_own_transfers():
-    plain = Decoder()
-    with strict_device() as device:
+    plain = Decoder().npu()
+    with watch() as device:
         model, _ = sharded_pair(plain, config_for("swap", plain))
         check_step(model, plain)
-    assert {"to_host", "to_device", "all_gather"} <= {entry.kind for entry in device.trace}
+    assert {"to_host", "to_device"} <= {entry.kind for entry in device.trace if entry.stream == "side"}
+    assert "all_gather" in {entry.kind for entry in device.trace}
 
 
 def test_ranks_agree_on_the_plan_that_the_longest_batch_needs():

@@ -1,11 +1,12 @@
-"""The order of work on an asynchronous device, on a 2 x 2 mesh."""
+"""The order of work on the virtual NPU, on a 2 x 2 mesh."""
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks, run_ranks
-from strict_device import DeviceError, strict_device
-from training import Layer, Net, ShardedTrainer, Trainer, data, loss_of, make_mesh, sgd
+from training import Layer, Net, ShardedTrainer, Trainer, data, loss_of, make_mesh, sgd, weights
+from virtual_npu.timeline import watch
+from virtual_npu.watching import Race
 
 from hsdp_runtime import hsdp
 
@@ -14,7 +15,7 @@ DEPTH = 4
 
 def traced_step(mesh, layer=Layer, **options):
     """The second step's trace, with marks where layers compute."""
-    with strict_device() as device:
+    with watch() as device:
         model = hsdp(Net(layer, depth=DEPTH), mesh, **options)
         for index, block in enumerate(model.layers):
 
@@ -24,11 +25,10 @@ def traced_step(mesh, layer=Layer, **options):
 
             block.expand.register_forward_hook(mark)
         optimizer = sgd(model)
-        for step in range(2):
+        for batch in (data(0), data(1)):
             device.trace.clear()
-            with device.counting_host_reads():
-                loss_of(model(data(step))).backward()
-                optimizer.step()
+            loss_of(model(batch)).backward()
+            optimizer.step()
         return list(device.trace)
 
 
@@ -46,15 +46,10 @@ def compute_during(trace, kind):
 
 
 def device_reads(trace):
-    # The ranks' agreement reads tensors that never leave the host.
-    return [
-        entry
-        for entry in trace
-        if entry.action in ("host_read", "synchronize") and "host.py" not in entry.label
-    ]
+    return [entry for entry in trace if entry.action == "synchronize"]
 
 
-@on_ranks(4)
+@on_ranks(4, device="npu")
 def test_collectives_overlap_compute():
     trace = traced_step(make_mesh(2, 2))
     forward = [[f"forward {index}"] for index in range(DEPTH - 1)]
@@ -76,7 +71,7 @@ def test_collectives_overlap_compute():
     assert not device_reads(trace)
 
 
-@on_ranks(4)
+@on_ranks(4, device="npu")
 def test_without_comm_async_no_reduction_overlaps_compute():
     trace = traced_step(make_mesh(2, 2), comm_async=False)
     assert not any(compute_during(trace, "reduce_scatter") + compute_during(trace, "all_reduce"))
@@ -92,39 +87,39 @@ def test_ranks_issue_the_same_sequence_and_only_those_that_lack_a_gradient_read_
         issued = [(entry.kind, entry.numel, entry.dtype) for entry in trace if entry.action == "issue"]
         return issued, len(device_reads(trace))
 
-    sequences, reads = zip(*run_ranks(run, 4), strict=True)
+    sequences, reads = zip(*run_ranks(run, 4, device="npu"), strict=True)
     assert sequences[0] and all(sequence == sequences[0] for sequence in sequences)
     assert reads == (0, 0, 0, 1)
 
 
-@on_ranks(4)
+@on_ranks(4, device="npu")
 def test_join_never_waits_for_the_device():
-    mesh = make_mesh(2, 2)
-    with strict_device() as device:
-        model = hsdp(Net(), mesh)
-        with device.counting_host_reads(), model.join():
-            for micro in range(1 + dist.get_rank() % 2):
-                loss_of(model(data(micro))).backward()
-    assert not device_reads(device.trace)
+    model = hsdp(Net(), make_mesh(2, 2))
+    batches = [data(micro) for micro in range(1 + dist.get_rank() % 2)]
+    with watch() as device, model.join():
+        for batch in batches:
+            loss_of(model(batch)).backward()
+    assert not device.host_waits
 
 
-@on_ranks(4)
+@on_ranks(4, device="npu")
 def test_every_wait_is_needed():
     mesh = make_mesh(2, 2)
 
-    def train(trainer):
+    def train(trainer, skip_wait=None):
         torch.manual_seed(0)
-        return trainer.fit(trainer.net(depth=2), steps=1)
+        model = trainer.net(depth=2)
+        with watch(skip_wait) as device:
+            loss_of(model(data(0))).backward()
+            trainer.step(model, sgd(model))
+        return model, [wait.kind for wait in device.waits]
 
-    expected = train(Trainer())
-    with strict_device(watch_compute=False) as device:
-        torch.testing.assert_close(train(ShardedTrainer(mesh, 3)), expected)
-    step_waits = [
-        entry.kind for entry in device.trace if entry.action == "wait" and entry.kind != "broadcast"
-    ]
-    assert set(step_waits) == {"all_gather", "reduce_scatter", "all_reduce"}
-    for skipped, kind in enumerate(step_waits, device.waits - len(step_waits)):
-        if kind == "all_reduce" and skipped < device.waits - 1:
+    expected, _ = train(Trainer())
+    model, waits = train(ShardedTrainer(mesh, 3))
+    torch.testing.assert_close(weights(model), weights(expected))
+    assert set(waits) == {"all_gather", "reduce_scatter", "all_reduce"}
+    for skipped, kind in enumerate(waits):
+        if kind == "all_reduce" and skipped < len(waits) - 1:
             continue  # a group works in order, so the wait for the last covers these
-        with pytest.raises((DeviceError, AssertionError)), strict_device(skipped, watch_compute=False):
-            torch.testing.assert_close(train(ShardedTrainer(mesh, 3)), expected)
+        with pytest.raises(Race):
+            train(ShardedTrainer(mesh, 3), skipped)

@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from strict_device import strict_device
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import WIDTH, compare, data, loss_of, make_mesh, sgd, weights
@@ -134,19 +133,21 @@ def backward(draw, loss):
     total.backward()
 
 
+@pytest.mark.parametrize("device", ["cpu", "npu"])
 @pytest.mark.parametrize("start", range(0, PROGRAMS, BATCH))
-def test_random_programs(start, monkeypatch):
+def test_random_programs(start, device, monkeypatch):
+    """Every fifth program runs on the virtual NPU."""
+    seeds = [seed for seed in range(start, start + BATCH) if (seed % 5 == 0) == (device == "npu")]
     shape = [(2,), (3,), (2, 2)][start // BATCH % 3]
 
-    @on_ranks(math.prod(shape), limit=600, backend_timeout=30)
+    @on_ranks(math.prod(shape), limit=600, backend_timeout=30, device=device)
     def check():
         mesh = make_mesh(*shape)
-        for seed in range(start, start + BATCH):
+        for seed in seeds:
             monkeypatch.setenv("HSDP_STANDARD_COLLECTIVES", str(seed % 2))
-            context = partial(strict_device, watch_compute=False) if seed % 5 == 0 else nullcontext
             level = random.Random(-seed).choice([1, 2, 3, 3])
             try:
-                compare(partial(program, seed), mesh, [level], atol=2e-5, context=context)
+                compare(partial(program, seed), mesh, [level], atol=2e-5)
             except Exception as error:
                 raise AssertionError(f"seed {seed}, level {level}, mesh {shape}: {error}") from error
 

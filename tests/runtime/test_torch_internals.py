@@ -3,9 +3,8 @@
 import copy
 import gc
 import os
-import sys
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -75,7 +74,7 @@ def test_a_failed_backward_drops_its_callbacks_uncalled():
             raise MemoryError
 
     for fail in (False, True):
-        with suppress(MemoryError):
+        with pytest.raises(MemoryError) if fail else nullcontext():
             during_backward(lambda _, fail=fail: queue(fail))
     assert calls == [False]
     assert [ref() for ref in refs] == [None, None]
@@ -126,16 +125,22 @@ def test_the_host_group_has_the_backends_timeout():
     assert (total.item(), group.options._timeout) == (2, timedelta(seconds=77))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="scheduling policies are Linux's")
+def may_set_scheduling_policies():
+    """Only Linux has them, and some sandboxes forbid the call."""
+    try:
+        os.sched_setscheduler(0, os.sched_getscheduler(0), os.sched_getparam(0))
+    except (AttributeError, OSError):
+        return False
+    return True
+
+
+@pytest.mark.skipif(not may_set_scheduling_policies(), reason="scheduling policies cannot be set here")
 @on_ranks(2)
 def test_only_the_host_channels_own_threads_give_way():
     def policies():
         return {thread: os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}
 
-    try:
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-    except OSError:
-        return  # this sandbox forbids it, and every other test shows that the channel opens anyway
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     before = policies()
     host_channel([0, 1], dist.group.WORLD, torch.device("cpu"))
     after = policies()

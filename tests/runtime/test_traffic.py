@@ -7,15 +7,28 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
-from torch.multiprocessing.reductions import StorageWeakRef
+from ranks import on_ranks, run_ranks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-from training import Layer, Net, ShardedTrainer, compare, data, each, gradients, loss_of, make_mesh, sgd
+from training import (
+    WIDTH,
+    Heavy,
+    Layer,
+    Net,
+    ShardedTrainer,
+    compare,
+    data,
+    each,
+    gradients,
+    loss_of,
+    make_mesh,
+    sgd,
+)
 
 from hsdp_runtime import hsdp, stats
-from hsdp_runtime.scheduler.entrances import schedulers_in
 
 DEPTH = 8
+#: The memory, in layers, that may go to a message on its way into place and to small tensors.
+STAGING = 1.5
 reentrant = partial(checkpoint, use_reentrant=True)
 nonreentrant = partial(checkpoint, use_reentrant=False)
 selective = partial(
@@ -33,81 +46,76 @@ WRAPPERS = {
 }
 
 
-def measured_step(model):
-    """Counts for a step after the first, and the most layers whose weights were alive at one time."""
-    units = [scheduler.unit for layer in model.layers for scheduler in schedulers_in(layer)]
-    storages, peak = {}, 0
+def measured_step(build):
+    """For a step after the first: each layer's gathers and reductions, and the peak memory in layers.
 
-    def look(*_):
-        nonlocal peak
-        for unit in units:
-            if unit.buffers:
-                storages[unit] = StorageWeakRef(unit.buffers[0].untyped_storage())
-        pooled = {buffer.untyped_storage()._cdata for _, buffer in units[0].pool._idle}
-        alive = {ref.cdata for ref in storages.values() if not ref.expired()}
-        peak = max(peak, len(alive - pooled))
+    The tables are frozen, so nearly all memory beside the shards is gathered weights.
+    """
 
-    def watch(module, args, output):
-        look()
-        if output.requires_grad:
-            output.register_hook(look)
+    def measure():
+        model = build(depth=DEPTH)
+        for layer in model.layers:
+            layer.table.requires_grad_(False)
+        hsdp(model, make_mesh())
+        shards = torch.npu.memory_allocated()
+        for step in range(2):
+            stats(model, reset=True)
+            torch.npu.reset_peak_memory_stats()
+            loss_of(model(data(step))).backward()
+        layers = [unit for name, unit in stats(model).units.items() if name.startswith("layers.")]
+        peak = (torch.npu.max_memory_allocated() - shards) / Heavy.BYTES
+        return [unit.gathers for unit in layers], [unit.reductions for unit in layers], peak
 
-    for layer in model.layers:
-        layer.expand.register_forward_hook(watch)
-    for step in range(2):
-        stats(model, reset=True)
-        loss_of(model(data(step))).backward()
-    layers = [unit for name, unit in stats(model).units.items() if name.startswith("layers.")]
-    return [unit.gathers for unit in layers], [unit.reductions for unit in layers], peak
+    first, second = run_ranks(measure, device="npu")
+    assert first[:2] == second[:2]
+    return max(first, second)
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
-@on_ranks(2)
 def test_a_unit_with_its_own_checkpoint_is_gathered_twice_and_reduced_once(wrap):
-    class Inside(Layer):
-        def forward(self, x):
-            return wrap(self.shrink, wrap(lambda x: self.expand(x * self.norm.weight).tanh(), x))
+    class Inside(Heavy):
+        def widen(self, x):
+            return self.expand((x * self.norm.weight) @ self.table[:WIDTH, :WIDTH]).tanh()
 
-    mesh = make_mesh()
-    for build in (partial(Net, run=each(wrap)), partial(Net, Inside)):
-        compare(lambda t, build=build: t.fit(t.shard(build())), mesh)
-        gathers, reductions, peak = measured_step(hsdp(build(depth=DEPTH), mesh))
+        def forward(self, x):
+            return wrap(self.shrink, wrap(self.widen, x))
+
+    for build in (partial(Net, Heavy, each(wrap)), partial(Net, Inside)):
+        run_ranks(lambda build=build: compare(lambda t: t.fit(t.shard(build())), make_mesh()))
+        gathers, reductions, peak = measured_step(build)
         assert gathers == [2] * (DEPTH - 1) + [1]  # the last is still there when backward starts
         assert reductions == [1] * DEPTH
-        assert peak <= 2
+        assert 1 < peak < 2 + STAGING
 
 
 @pytest.mark.parametrize("wrap", [reentrant, nonreentrant], ids=["reentrant", "nonreentrant"])
 @pytest.mark.parametrize("frozen", [False, True])
-@on_ranks(2)
 def test_a_checkpoint_over_many_units_keeps_few_resident(wrap, frozen):
-    def build():
-        model = Net(run=lambda layers, x: wrap(torch.nn.Sequential(*layers), x), depth=DEPTH)
+    def build(layer=Heavy, depth=DEPTH):
+        model = Net(layer, lambda layers, x: wrap(torch.nn.Sequential(*layers), x), depth)
         model.layers.requires_grad_(not frozen)
         return model
 
-    mesh = make_mesh()
-    compare(lambda t: t.fit(t.shard(build())), mesh, levels=[3])
-    gathers, reductions, peak = measured_step(hsdp(build(), mesh))
+    run_ranks(lambda: compare(lambda t: t.fit(t.shard(build(Layer))), make_mesh(), levels=[3]))
+    gathers, reductions, peak = measured_step(build)
     assert max(gathers) <= 3
     assert reductions == [0 if frozen else 1] * DEPTH
-    assert peak <= 4  # in backward, prefetched, being replayed, and the first, which the replay keeps
+    # One in backward, one prefetched, one being replayed, and the first, which the replay keeps.
+    assert peak < 4 + STAGING
 
 
-@on_ranks(2)
 def test_units_whose_inputs_need_no_gradient_are_reduced_and_freed_on_time():
-    model = Net(run=lambda layers, x: sum(layer(x.detach()) for layer in layers), depth=DEPTH)
-    gathers, reductions, peak = measured_step(hsdp(model, make_mesh()))
+    build = partial(Net, Heavy, lambda layers, x: sum(layer(x.detach()) for layer in layers))
+    gathers, reductions, peak = measured_step(build)
     assert (max(gathers), reductions) == (2, [1] * DEPTH)
-    assert peak <= 2
+    assert peak < 2 + STAGING
 
 
-@on_ranks(2)
 def test_a_parent_that_looks_at_each_layers_weight_keeps_few_resident():
-    model = Net(run=each(lambda layer, x: layer(x.to(layer.expand.weight.dtype))), depth=DEPTH)
-    gathers, reductions, peak = measured_step(hsdp(model, make_mesh()))
+    build = partial(Net, Heavy, each(lambda layer, x: layer(x.to(layer.expand.weight.dtype))))
+    gathers, reductions, peak = measured_step(build)
     assert (max(gathers), reductions) == (2, [1] * DEPTH)
-    assert peak <= 3
+    assert peak < 3 + STAGING
 
 
 @on_ranks(4)
@@ -117,16 +125,36 @@ def test_the_levels_differ_as_documented():
     expected = {1: [(1, 0, 0), (1, 1, 1)], 2: [(1, 2, 0), (1, 3, 1)], 3: [(4, 2, 0), (6, 3, 1)]}
     for level, counts in expected.items():
         model = hsdp(Net(), mesh, level)
-        unit = schedulers_in(model.layers[0])[0].unit
         seen = []
         for micro in range(3):
             with model.no_sync() if micro < 2 else nullcontext():
                 loss_of(model(data(micro))).backward()
             layer = stats(model).units["layers.0"]
             seen.append((layer.gathers, layer.reductions, layer.all_reduces))
-            assert bool(unit.buffers) == (level < 3 and micro < 2)
-            assert unit.gradients.holds_whole == (level == 1 and micro < 2)
         assert seen[1:] == counts
+
+
+@pytest.mark.parametrize(("level", "weights", "gradients"), [(1, 1, 1), (2, 1, 0.5), (3, 0, 0.5)])
+@on_ranks(2, device="npu")
+def test_the_levels_keep_what_is_documented(level, weights, gradients):
+    """`weights` and `gradients` are the share of a layer that stays, beside its shard, inside `no_sync()`."""
+
+    def layers_held(depth):
+        model = hsdp(Net(Heavy, depth=depth), mesh, level)
+        models.append(model)  # so that no memory is freed while the next one is measured
+        shards, held = torch.npu.memory_allocated(), []
+        for context in (model.no_sync, nullcontext):
+            with context():
+                loss_of(model(data(0))).backward()
+            held.append((torch.npu.memory_allocated() - shards) / Heavy.BYTES)
+        return torch.tensor(held)
+
+    mesh, models = make_mesh(), []
+    # What two depths share, such as pooled buffers, cancels out.
+    deferred, final = ((layers_held(DEPTH + 4) - layers_held(DEPTH)) / 4).tolist()
+    assert deferred == pytest.approx(weights + gradients, abs=0.2)
+    # The weights go, and the gradient's shard stays. At level 1 the pool may keep the whole one's buffer.
+    assert 0.4 < final < 0.7 + (level == 1)
 
 
 @on_ranks(2)

@@ -4,6 +4,7 @@ import itertools
 import os
 import warnings
 from collections import deque
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -88,6 +89,20 @@ def cost(kind, size, calls, ranks):
     return seconds + waiting, [link for link, share in zip(("node", "network"), shares, strict=True) if share]
 
 
+@contextmanager
+def _without_saved_tensor_hooks():
+    """gloo's Work copies the thread's hooks, and `_recent` would then keep the model that they refer to."""
+    autograd, stack = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(stack):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 def collective(name, original, *args, **kwargs):
     kind, output, source = OPERATORS[name]
     schema = getattr(torch.ops.c10d, name).default._schema
@@ -120,7 +135,8 @@ def collective(name, original, *args, **kwargs):
     pending = None
     if dist.get_backend(group) != "fake":
         keys = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
-        result = original.call_boxed(keys, *mapped(host_view, args), **kwargs)
+        with _without_saved_tensor_hooks():
+            result = original.call_boxed(keys, *mapped(host_view, args), **kwargs)
         pending = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
         _recent.append(pending)
         if kind not in ("send", "receive"):
