@@ -1,6 +1,7 @@
 """Held activations against step time, for every checkpointing mode and a sweep of budgets.
 
-python benchmarks/recompute.py    # prints the table of docs/activation-checkpointing.md, redraws its picture
+python benchmarks/recompute.py           # the picture of docs/activation-checkpointing.md, and its table
+python benchmarks/recompute.py --host    # the host time that each mode adds, on layers too small to compute
 
 It runs on one CPU thread and takes the CPU time of the process, so other programs disturb it little.
 """
@@ -13,16 +14,20 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from hsdp_runtime import ActivationCheckpointConfig as Config
-from hsdp_runtime import apply_activation_checkpointing
+from hsdp_runtime import apply_activation_checkpointing, hsdp
 
 LAYERS, WIDTH, HEADS, BATCH, TOKENS = 8, 256, 4, 2, 256
+TINY_LAYERS, TINY_WIDTH, TINY_TOKENS = 32, 32, 8
 PERCENTS = (15, 25, 50, 75, 100)
 PICTURE = Path(__file__).parent.parent / "docs" / "activation-checkpointing.png"
 MIB = 2**20
@@ -43,12 +48,30 @@ class Block(nn.Module):
         return x + self.down(F.silu(self.gate(hidden)) * self.up(hidden))
 
 
+class TinyBlock(nn.Module):
+    """The operators of a Llama layer, on tensors so small that nearly all the time is the host's."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm1, self.norm2 = nn.RMSNorm(TINY_WIDTH), nn.RMSNorm(TINY_WIDTH)
+        self.q, self.k, self.v, self.out = (nn.Linear(TINY_WIDTH, TINY_WIDTH, bias=False) for _ in range(4))
+        self.gate, self.up = (nn.Linear(TINY_WIDTH, 3 * TINY_WIDTH, bias=False) for _ in range(2))
+        self.down = nn.Linear(3 * TINY_WIDTH, TINY_WIDTH, bias=False)
+
+    def forward(self, x):
+        hidden = self.norm1(x)
+        heads = (part(hidden).unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in (self.q, self.k, self.v))
+        x = x + self.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        hidden = self.norm2(x)
+        return x + self.down(F.silu(self.gate(hidden)) * self.up(hidden))
+
+
 class Decoder(nn.Module):
-    def __init__(self, torch_checkpoint=False):
+    def __init__(self, torch_checkpoint=False, block=Block, width=WIDTH, layers=LAYERS):
         super().__init__()
         self.torch_checkpoint = torch_checkpoint
-        self.embed = nn.Embedding(256, WIDTH)
-        self.layers = nn.ModuleList(Block() for _ in range(LAYERS))
+        self.embed = nn.Embedding(256, width)
+        self.layers = nn.ModuleList(block() for _ in range(layers))
 
     def forward(self, tokens):
         x = self.embed(tokens)
@@ -90,6 +113,29 @@ def step_seconds(model, tokens):
     return time.process_time() - start
 
 
+def print_host_time(rounds):
+    """Unsharded, and as rank 0 of 8 with collectives that do nothing."""
+    dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    mesh, tokens = init_device_mesh("cpu", (8,)), torch.randint(256, (1, TINY_TOKENS))
+    modes, models = ("off", "full", "selective"), {}
+    for mode in modes:
+        plain, sharded = (Decoder(block=TinyBlock, width=TINY_WIDTH, layers=TINY_LAYERS) for _ in range(2))
+        models["unsharded", mode] = apply_activation_checkpointing(plain, mode)
+        models["hsdp()", mode] = hsdp(sharded, mesh, units=list(sharded.layers), activation_checkpoint=mode)
+    steps = [{key: step_seconds(model, tokens) for key, model in models.items()} for _ in range(rounds + 2)][
+        2:
+    ]
+
+    print('| Model | "off" (ms a layer) | "full" adds | "selective" adds |\n|---|--:|--:|--:|')
+    for name in ("unsharded", "hsdp()"):
+        off = statistics.median(each[name, "off"] for each in steps)
+        added = [
+            statistics.median(each[name, mode] - each[name, "off"] for each in steps) for mode in modes[1:]
+        ]
+        print(f"| {name} |", *(f"{1000 * seconds / TINY_LAYERS:.1f} |" for seconds in (off, *added)))
+    dist.destroy_process_group()
+
+
 def draw(rows, path):
     figure, axes = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
     sweep = {name: point for name, point in rows.items() if name.startswith("auto")}
@@ -112,9 +158,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=15, help="timed steps for each variant")
     parser.add_argument("--picture", type=Path, default=PICTURE)
+    parser.add_argument("--host", action="store_true", help="measure the host time that each mode adds")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    if arguments.host:
+        print_host_time(arguments.rounds)
+        return
     tokens = torch.randint(256, (BATCH, TOKENS))
 
     models = {"off": Decoder(), "torch.utils.checkpoint": Decoder(torch_checkpoint=True)}

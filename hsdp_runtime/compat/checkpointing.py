@@ -1,12 +1,18 @@
 """The private torch APIs that activation checkpointing needs."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._dynamo import eval_frame
+from torch._dynamo import convert_frame
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -16,34 +22,129 @@ from torch.utils._python_dispatch import (
 
 Operator = torch._ops.OpOverload
 OperatorFamily = torch._ops.OpOverloadPacket
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+Leaf = TypeVar("Leaf")
 
 #: Calls a function inside a traced checkpoint, where changing a Python object would end the graph.
 call_with_side_effects = _disable_side_effect_safety_checks_for_current_subtracer
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
+hidden_from_modes = _disable_current_modes
+_count_modes = torch._C._len_torch_dispatch_stack
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+_VERSIONING = torch._C.DispatchKey.ADInplaceOrView
+
+
+def never_compile(function: Function) -> Function:
+    """Keep `torch.compile` out of `function` and all that it calls, with no wrapper to pay for."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has compiled anything in this process."""
+    return convert_frame.FRAME_COUNTER > 0
 
 
 class OperatorMode(TorchDispatchMode, ABC):
     """Passes to `run` each operator that works on real, plain tensors."""
 
     supports_higher_order_operators = True
+    _bypassed = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would wrap `__torch_dispatch__`, and `never_compile` is cheaper
+
+    @never_compile
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # DTensor works out shapes on fake tensors, and only the first time that it meets them.
-        if not isinstance(op, Operator) or is_tracing():
+        # DTensor works out shapes on fake tensors, but only the first time that it meets them, so those
+        # operators must not be counted.
+        if self._bypassed or not isinstance(op, Operator) or (_count_modes() and is_tracing()):
             return op(*args, **kwargs)
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
-            return NotImplemented  # the subclass comes back with its local operators and collectives
+        for kind in types:
+            if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                return NotImplemented  # the subclass then runs its local operators and collectives
         return self.run(op, args, kwargs)
 
     @abstractmethod
-    def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
         """Return the operator's output."""
+
+    def bypass(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        """Call `function` without passing its operators to `run`. Other modes still see them."""
+        if self._bypassed:
+            return function(*args, **kwargs)
+        depth = _count_modes()
+        is_innermost = depth and torch._C._get_dispatch_stack_at(depth - 1) is self
+        if is_innermost:
+            torch._C._pop_torch_dispatch_stack(None)
+        self._bypassed = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._bypassed = False
+            if is_innermost:
+                torch._C._push_on_torch_dispatch_stack(self)
+
+
+class FunctionMode(TorchFunctionMode):
+    """Has `run(function, args, kwargs)` carry out each call of a torch function outside compiled code.
+
+    torch does not show custom autograd Functions to a mode. `run_custom(kind, apply, *args)`, if given,
+    carries those out. For that, their `apply` is wrapped for as long as such a mode is active.
+    """
+
+    _lock = threading.Lock()
+    _wrapping = 0
+
+    def __init__(self, run: Callable[..., Any], run_custom: Callable[..., Any] | None = None) -> None:
+        self.run, self.run_custom = run, run_custom
+
+    @never_compile
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # The compiler traces this method, and cannot trace into `Tensor.unflatten` from here.
+            function = torch.unflatten if function is torch.Tensor.unflatten else function
+            return function(*args, **(kwargs or {}))
+        return self.run(function, args, kwargs or {})
+
+    def __enter__(self) -> "FunctionMode":
+        if self.run_custom is not None:
+            self._count_wrapping(+1)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if self.run_custom is not None:
+            self._count_wrapping(-1)
+
+    @staticmethod
+    def _count_wrapping(change: int) -> None:
+        # `Function.apply` calls `super().apply`. Wrapping that one also covers `fused = Fused.apply`.
+        with FunctionMode._lock:
+            FunctionMode._wrapping += change
+            if FunctionMode._wrapping:
+                _SingleLevelFunction.apply = classmethod(_apply_custom_function)  # type: ignore[attr-defined]
+            else:
+                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+
+
+@never_compile
+def _apply_custom_function(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    apply = super(_SingleLevelFunction, kind).apply
+    for mode in _get_current_function_mode_stack():
+        if isinstance(mode, FunctionMode) and mode.run_custom is not None:
+            apply = partial(mode.run_custom, kind, apply)
+    return apply(*args, **kwargs)
 
 
 def is_tracing() -> bool:
@@ -56,7 +157,29 @@ def backward_retains_graph() -> bool:
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return leaves_in(tree, torch.Tensor)
+
+
+def leaves_in(tree: Any, kind: type[Leaf]) -> list[Leaf]:
+    """The leaves of one type. Tuples, lists and dictionaries are walked here, which is faster than pytree."""
+    if isinstance(tree, kind):
+        return [tree]
+    if type(tree) not in (tuple, list, dict):
+        return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, kind)]
+    leaves = []
+    for item in tree.values() if type(tree) is dict else tree:
+        if isinstance(item, kind):
+            leaves.append(item)
+        elif type(item) not in _SCALARS:
+            leaves += leaves_in(item, kind)
+    return leaves
+
+
+def map_leaves(function: Callable[[Any], Any], kind: type, output: Any) -> Any:
+    """Apply `function` to the leaves of one type in an operator's output, which nests tuples and lists."""
+    if type(output) in (tuple, list):
+        return type(output)([map_leaves(function, kind, item) for item in output])
+    return function(output) if isinstance(output, kind) else output
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -66,13 +189,13 @@ def version(tensor: torch.Tensor) -> int:
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
     """`detach()` that shares the tensor's version, even when called from an `OperatorMode`."""
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+    with torch._C._SetExcludeDispatchKeyGuard(_VERSIONING, False):
         return tensor.detach()
 
 
 def unseen_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A clone that an enclosing selective checkpoint does not take for one of the model's."""
-    with _disable_current_modes():
+    with hidden_from_modes():
         return tensor.detach().clone()
 
 
@@ -81,13 +204,33 @@ def is_weight(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
 
 
-def storages(tensor: torch.Tensor) -> Iterator[torch.UntypedStorage]:
+def overrides_operators(kind: type[torch.Tensor]) -> bool:
+    """Whether a tensor type may run operators of its own in place of those that are called on it."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not (
+        kind is torch.Tensor or kind.__torch_function__ is torch._C._disabled_torch_function_impl
+    )
+
+
+def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors that hold a tensor's data: itself, or those inside a subclass such as `DTensor`."""
+    if type(tensor) is not torch.Tensor and is_traceable_wrapper_subclass(tensor):
+        inner = tensors_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
+        return [part for each in inner for part in plain_parts(each)]
+    return [tensor] if tensor.layout == torch.strided else []
+
+
+def storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     """The memory behind a tensor. A storage is the same Python object for as long as it lives."""
-    if is_traceable_wrapper_subclass(tensor):
-        for inner in tensors_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]):
-            yield from storages(inner)
-    elif tensor.layout == torch.strided:
-        yield tensor.untyped_storage()
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided:
+        return [tensor.untyped_storage()]
+    return [part.untyped_storage() for part in plain_parts(tensor)]
+
+
+def overloads(function: Any) -> list[Operator]:
+    """The operators that `function` may call directly. Only a member of `torch.ops` has any."""
+    if isinstance(function, OperatorFamily):
+        return [getattr(function, name) for name in function.overloads()]
+    return [function] if isinstance(function, Operator) else []
 
 
 def family_name(op: Operator) -> str:

@@ -1,21 +1,21 @@
 """One call of a layer: its forward, what it holds, and its replay."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from ..compat.autograd import SavedTensorHooks, claim_checkpoint, enclosing_saved_tensor_hooks
-from ..compat.checkpointing import is_weight, storages, tensors_in
+from ..compat.autograd import SavedTensorHooks, enclosing_saved_tensor_hooks
+from ..compat.checkpointing import FunctionMode, has_compiled, is_weight, never_compile, storages, tensors_in
+from .hooks import Packed, SavedTensors
 from .layer import Layer
 from .saved import ByteCounter, Saved
-from .selective import Recorder, Replayer, Results, main_device
+from .selective import Recorder, Recording, Replayer, main_device
 from .snapshot import Snapshot
 from .swap import Transfer, can_swap
 from .tracker import Choice, Cost, LayerCall
@@ -50,13 +50,6 @@ class PlainCall(LayerCall):
         return saved.get(self.state.name)
 
 
-class _Packed:
-    """A tensor that autograd saved. `recomputed` gets it from a replay, unless the call has `kept` it."""
-
-    def __init__(self, recomputed: Saved, kept: Saved | None) -> None:
-        self.recomputed, self.kept = recomputed, kept
-
-
 class CheckpointedCall(LayerCall):
     """A call that can be replayed.
 
@@ -67,13 +60,12 @@ class CheckpointedCall(LayerCall):
     def __init__(self, layer: Layer, choice: Choice, measure: bool = False) -> None:
         super().__init__(layer.state, choice)
         self.layer, self.measure = layer, measure
-        self.hooks_saves = measure or choice != "full"
-        self.recorder = (
-            Recorder(layer.config.op_policy, measure) if measure or choice == "selective" else None
-        )
-        self.results: Results | None = self.recorder.results if self.recorder else None
+        # A plain "full" call leaves saving to torch's own hooks. A sharded unit inside the layer recognises
+        # those, and then needs no hooks of its own.
+        self.saved_tensors = SavedTensors(layer.state.name) if measure or choice != "full" else None
+        self.recorder: Recorder | None = None
+        self.recording: Recording | None = None
         self.transfer: Transfer | None = None
-        self.kept: WeakSet[_Packed] = WeakSet()
         self.arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
         self.input_bytes = 0
         # A replay stops at the last tensor that autograd saved. These are the recorder's totals at that
@@ -83,7 +75,10 @@ class CheckpointedCall(LayerCall):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layer = self.layer
         self.hooks = enclosing_saved_tensor_hooks()
-        self.snapshot = Snapshot(layer.module, layer.edits, args, kwargs)
+        self.snapshot = Snapshot(layer.module, layer.write_history, args, kwargs)
+        if self.measure or self.choice == "selective":
+            self.recorder = Recorder(layer.config.op_policy, self.snapshot.guard, self.measure)
+            self.recording = self.recorder.recording
         inputs = self.snapshot.inputs
         device = main_device(inputs or list(layer.module.parameters()))
         shared = layer.tracker.shared(storage for tensor in inputs for storage in storages(tensor))
@@ -103,10 +98,10 @@ class CheckpointedCall(LayerCall):
             output = checkpoint(self._forward_or_replay, torch.empty(0, device=device), use_reentrant=False)
         finally:
             self.arguments = None
-        if self.state.recomputes != recomputes and self.results:
+        if self.state.recomputes != recomputes:
             # The layer ran a backward inside its forward. The recorder counted the operators of that replay
             # too, so its results would not line up with a later replay. Recompute everything instead.
-            self.results.clear()
+            self._drop_results()
         self.backward_done = False
         inputs, outputs = self.snapshot.finish(), tensors_in(output)
         if not outputs or any(tensor.requires_grad for tensor in outputs):
@@ -119,11 +114,14 @@ class CheckpointedCall(LayerCall):
         return output
 
     def drop_activations(self) -> None:
-        for packed in self.kept:
-            packed.kept = None
-        if self.results:
-            self.results.clear()
+        if self.saved_tensors is not None:
+            self.saved_tensors.drop_kept()
+        self._drop_results()
         self.choice, self.held_bytes, self.can_drop = "full", self.input_bytes, False
+
+    def _drop_results(self) -> None:
+        if self.recording is not None:
+            self.recording.results.clear()
 
     def _swap_and_count(
         self, inputs: list[torch.Tensor], shared: list[torch.UntypedStorage], device: torch.device
@@ -144,7 +142,7 @@ class CheckpointedCall(LayerCall):
                 counter.add(tensor)
                 self.inputs.update(storages(tensor))
         self.input_bytes = counter.bytes
-        for result in (self.results or {}).values():
+        for result in self.recording.results.values() if self.recording else ():
             for saved in result.tensors:
                 if saved not in to_swap:
                     counter.add(saved.value)
@@ -166,30 +164,34 @@ class CheckpointedCall(LayerCall):
         if self.arguments is None:
             return self._replay()
         (args, kwargs), self.arguments = self.arguments, None
-        if not self.hooks_saves:
-            return self.layer.forward(*args, **kwargs)
-        checkpoint_hooks = enclosing_saved_tensor_hooks()
-        hooks = saved_tensors_hooks(partial(self._pack, checkpoint_hooks=checkpoint_hooks), self._unpack)
-        with hooks, self.recorder or nullcontext():
+        mode = self.snapshot.guard.mode(self.recorder.call_function if self.recorder else None)
+        hooks: AbstractContextManager[Any] = nullcontext()
+        if self.saved_tensors is not None:
+            checkpoint_hooks = _checkpoint_hooks()
+            hooks = saved_tensors_hooks(
+                partial(self._pack, self.saved_tensors, checkpoint_hooks),
+                partial(self._unpack, self.saved_tensors, checkpoint_hooks),
+            )
+        with hooks, self.recorder or nullcontext(), mode:
             return self.layer.forward(*args, **kwargs)
 
-    @torch.compiler.disable  # a compiled submodule calls this hook, which must not be compiled with it
-    def _pack(self, tensor: torch.Tensor, checkpoint_hooks: SavedTensorHooks | None) -> _Packed:
-        if self.recorder is not None:
-            self.needed_results = len(self.recorder.results)
-            self.needed_flops, self.needed_unsaved_flops = self.recorder.flops, self.recorder.unsaved_flops
+    @never_compile  # a compiled submodule calls this hook
+    def _pack(self, saved: SavedTensors, checkpoint_hooks: SavedTensorHooks, tensor: torch.Tensor) -> Packed:
+        packed = saved.pack(tensor, checkpoint_hooks)
+        if (recorder := self.recorder) is not None:
+            self.needed_results = len(recorder.recording.results)
+            self.needed_flops, self.needed_unsaved_flops = recorder.flops, recorder.unsaved_flops
         if self.choice == "none" or self.measure:
             self.activations.add(tensor)
-        packed = _Packed(
-            Saved(tensor, checkpoint_hooks), Saved(tensor, self.hooks) if self.choice == "none" else None
-        )
-        if packed.kept is not None:
-            self.kept.add(packed)
+        if self.choice == "none":
+            packed.kept = Saved(tensor, self.hooks)
         return packed
 
-    def _unpack(self, packed: _Packed) -> torch.Tensor:
+    def _unpack(
+        self, saved: SavedTensors, checkpoint_hooks: SavedTensorHooks, packed: Packed
+    ) -> torch.Tensor:
         if packed.kept is None:
-            return packed.recomputed.get(self.state.name)
+            return saved.unpack(packed, checkpoint_hooks)
         self.note_backward()
         if self.transfer is not None:
             self.transfer.fetch_previous()
@@ -198,21 +200,34 @@ class CheckpointedCall(LayerCall):
     def _replay(self) -> None:
         self.layer.count_replay()
         self.note_backward()
-        if self.hooks_saves:
-            # In forward our saved-tensor hooks covered torch's, so the sharded units inside the layer did not
-            # see a checkpoint. They must save the same tensors now, so mark torch's hooks as taken.
-            claim_checkpoint(enclosing_saved_tensor_hooks())
         with ExitStack() as stack:
-            if self.backward_done and self.results:
-                stack.callback(self.results.clear)
+            if self.backward_done:
+                stack.callback(self._drop_results)
             if self.transfer is not None:
                 stack.enter_context(self.transfer.fetched_for_replay())
             args, kwargs = stack.enter_context(self.snapshot.restored(self.state.name))
+            detach: Callable[[torch.Tensor], torch.Tensor] = torch.detach
             # Some torch functions choose other operators under a dispatch mode. Forward ran under one, so
             # the replay does too, even when there are no results to hand back.
-            if self.results is not None:
-                stack.enter_context(Replayer(self.results))
+            if self.recording is not None:
+                replayer = stack.enter_context(Replayer(self.recording))
+                stack.enter_context(FunctionMode(replayer.call_function))
+                detach = replayer.detach
+            elif has_compiled():
+                # Forward ran under a `FunctionMode`. Without one, compiled code would be compiled again.
+                stack.enter_context(FunctionMode(lambda function, args, kwargs: function(*args, **kwargs)))
+            if self.saved_tensors is not None:
+                pack = partial(self.saved_tensors.pack_in_replay, _checkpoint_hooks(), detach)
+                stack.enter_context(saved_tensors_hooks(pack, lambda tensor: tensor))
             self.layer.forward(*args, **kwargs)
+            if self.saved_tensors is not None:
+                self.saved_tensors.check_replay_is_complete()
+
+
+def _checkpoint_hooks() -> SavedTensorHooks:
+    hooks = enclosing_saved_tensor_hooks()
+    assert hooks is not None, "torch's checkpoint sets hooks for forward and for the replay"
+    return hooks
 
 
 def _state_storages(module: nn.Module) -> Iterator[torch.UntypedStorage]:

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch.utils import checkpoint as torch_checkpoint
 
-from ..compat.checkpointing import is_tracing
-from .policy import OpPolicy, check_op_policy, start_policy
-from .selective import Recorder, Replayer, Results
+from ..compat.checkpointing import FunctionMode, is_tracing
+from .policy import FunctionPolicy, OpPolicy, check_op_policy, start_policy
+from .selective import Recorder, Recording, Replayer
 from .swap import Swapper, Transfer
+from .writes import WriteGuard
 
 Contexts = tuple[AbstractContextManager[Any], AbstractContextManager[Any]]
 
@@ -28,15 +29,21 @@ def selective_contexts(policy: OpPolicy | None, swapper: Swapper | None = None) 
     if is_tracing():
         return _traced_contexts(policy)
     replay = _ReplayContext()
-    return _RecordContext(Recorder(policy), swapper or Swapper(shared=False), replay), replay
+    # One `context_fn` serves many different layers, so what a kernel did in one says nothing about another.
+    recorder = Recorder(policy, WriteGuard(history=None))
+    return _RecordContext(recorder, swapper or Swapper(shared=False), replay), replay
 
 
 def _traced_contexts(policy: OpPolicy | None) -> Contexts:
     """torch's own contexts, which annotate a traced graph. The compiler cannot swap, so MUST_SWAP saves."""
-    decide = start_policy(policy)
+    started = start_policy(policy)
 
-    def translate(*args: Any, **kwargs: Any) -> torch_checkpoint.CheckpointPolicy:
-        return torch_checkpoint.CheckpointPolicy[decide(*args, **kwargs).name.replace("SWAP", "SAVE")]
+    def translate(context: Any, op: Any, /, *args: Any, **kwargs: Any) -> torch_checkpoint.CheckpointPolicy:
+        if isinstance(started, FunctionPolicy):
+            decision = started.ask(context, op, args, kwargs)
+        else:
+            decision = started.decide(op, args, kwargs, None)
+        return torch_checkpoint.CheckpointPolicy[decision.name.replace("SWAP", "SAVE")]
 
     return torch_checkpoint.create_selective_checkpoint_contexts(translate, allow_cache_entry_mutation=True)
 
@@ -44,13 +51,14 @@ def _traced_contexts(policy: OpPolicy | None) -> Contexts:
 class _ReplayContext(ExitStack):
     """Each backward of a retained graph enters this context again, which `contextmanager` forbids."""
 
-    results: Results
+    recording: Recording
     transfer: Transfer | None = None
 
     def __enter__(self) -> "_ReplayContext":
         if self.transfer is not None:
             self.enter_context(self.transfer.fetched_for_replay())
-        self.enter_context(Replayer(self.results))
+        replayer = self.enter_context(Replayer(self.recording))
+        self.enter_context(FunctionMode(replayer.call_function))
         return self
 
 
@@ -58,12 +66,14 @@ class _RecordContext(ExitStack):
     def __init__(self, recorder: Recorder, swapper: Swapper, replay: _ReplayContext) -> None:
         super().__init__()
         self.recorder, self.swapper, self.replay = recorder, swapper, replay
-        replay.results = recorder.results
+        replay.recording = recorder.recording
 
     def __enter__(self) -> "_RecordContext":
         self.callback(self._send)
         self.enter_context(self.recorder)
+        self.enter_context(self.recorder.guard.mode(self.recorder.call_function))
         return self
 
     def _send(self) -> None:
+        self.recorder.guard.finish()
         self.replay.transfer = self.swapper.send(self.recorder.finish())

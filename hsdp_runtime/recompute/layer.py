@@ -8,9 +8,9 @@ from torch import nn
 from .budget import Budget
 from .config import ActivationCheckpointConfig
 from .huggingface import GradientCheckpointingFlags
-from .snapshot import Edits
 from .swap import Swapper
 from .tracker import ActivationTracker, LayerState
+from .writes import WriteHistory
 
 
 class Layer:
@@ -33,7 +33,7 @@ class Layer:
         self.tracker, self.swapper, self.budget = tracker, swapper, budget
         #: A `forward` that was set on the module itself, which takes precedence over that of its class.
         self.instance_forward: Callable[..., Any] | None = vars(module).get("forward")
-        self.edits = Edits()
+        self.write_history = WriteHistory()
         self.may_swap = config.swap_inputs or callable(config.op_policy)
 
     def original_forward(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..compat.checkpointing import Operator, family_name, tensors_in
+from ..compat.checkpointing import Operator, family_name, is_mutating, tensors_in
 
 # The value is the position of the left factor among the arguments.
 _MATRIX_PRODUCTS = {
@@ -44,37 +44,47 @@ _COLLECTIVE = re.compile(
 _IN_PLACE_COLLECTIVE = re.compile(r"c10d::_?(allreduce|allgather|reduce_scatter|alltoall|broadcast)(_base)?_")
 
 
-def is_matrix_product(op: Operator) -> bool:
-    return family_name(op) in _MATRIX_PRODUCTS
+class Traits:
+    """What a selective checkpoint needs to know about an operator. `traits_of` works it out only once."""
+
+    def __init__(self, op: Operator) -> None:
+        name = family_name(op)
+        self.op = op
+        self.is_matrix_product = name in _MATRIX_PRODUCTS
+        self.is_attention = name in _ATTENTION
+        self.is_routing = name == "aten::topk"
+        self.is_collective = _COLLECTIVE.search(name) is not None
+        self.is_in_place_collective = _IN_PLACE_COLLECTIVE.fullmatch(name) is not None
+        self.is_wait = name.endswith("c10d_functional::wait_tensor")
+        self.is_c10d = op.namespace == "c10d"
+        self.is_mutating = is_mutating(op)
+        # Attention kernels from outside torch draw numbers for dropout without carrying the tag.
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags or self.is_attention
+        self.can_be_saved = self.is_in_place_collective or not (
+            op.is_view or self.is_mutating or op.namespace in ("c10d", "profiler", "prim")
+        )
+        # Some operators return an alias of an argument although their schema does not say so.
+        self.may_return_argument = not (self.is_matrix_product or self.is_in_place_collective)
 
 
-def is_attention(op: Operator) -> bool:
-    return family_name(op) in _ATTENTION
+# By id, because hashing an operator runs Python code. The value keeps its operator, and so the id, alive.
+_traits: dict[int, Traits] = {}
 
 
-def is_routing(op: Operator) -> bool:
-    return family_name(op) == "aten::topk"
+def traits_of(op: Operator) -> Traits:
+    return _traits.get(id(op)) or _traits.setdefault(id(op), Traits(op))
 
 
-def is_collective(op: Operator) -> bool:
-    return _COLLECTIVE.search(family_name(op)) is not None
-
-
-def is_in_place_collective(op: Operator) -> bool:
-    return _IN_PLACE_COLLECTIVE.fullmatch(family_name(op)) is not None
-
-
-def is_random(op: Operator) -> bool:
-    # Attention kernels from outside torch draw numbers for dropout without carrying the tag.
-    return torch.Tag.nondeterministic_seeded in op.tags or is_attention(op)
+def left_factor(product: Operator, args: tuple[Any, ...]) -> torch.Tensor:
+    return tensors_in(args[_MATRIX_PRODUCTS[family_name(product)]])[0]
 
 
 def count_flops(op: Operator, args: tuple[Any, ...], output: Any) -> int:
     """Two for each multiply-add of a product, attention or convolution; else one for each element written."""
     elements = sum(tensor.numel() for tensor in tensors_in(output))
-    if is_matrix_product(op):
-        return 2 * elements * tensors_in(args[_MATRIX_PRODUCTS[family_name(op)]])[0].shape[-1]
-    if is_attention(op):
+    if traits_of(op).is_matrix_product:
+        return 2 * elements * left_factor(op, args).shape[-1]
+    if traits_of(op).is_attention:
         query, key = args[:2]
         return 4 * query.numel() * _key_length(op, args, key)
     if family_name(op) == "aten::convolution":

@@ -1,16 +1,16 @@
 """Decide, operator by operator, what a selective checkpoint saves."""
 
 import enum
-import itertools
 from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.utils import checkpoint as torch_checkpoint
 
-from ..compat.checkpointing import Operator, OperatorFamily
+from ..compat.checkpointing import Arguments, Keywords, Operator, OperatorFamily, overloads
 from ..errors import HSDPError
-from . import operators
+from .operators import Traits, traits_of
 
 
 class CheckpointPolicy(enum.Enum):
@@ -24,7 +24,6 @@ class CheckpointPolicy(enum.Enum):
 
 
 OpPolicy = Callable[..., Any] | Collection[Any]
-Decide = Callable[..., CheckpointPolicy]
 
 # These run a different number of times in forward and in a replay, because autograd adds `detach` calls
 # and autocast caches its casts. They are therefore neither counted nor saved.
@@ -39,7 +38,16 @@ def ignore_sac_ops(ops: Iterable[Any]) -> None:
 
 
 def is_ignored(op: Operator) -> bool:
-    return op in _ignored or op.overloadpacket in _ignored or op.namespace in ("profiler", "prim")
+    return op in _ignored or op.overloadpacket in _ignored
+
+
+def ignores_products() -> bool:
+    return _has_products(frozenset(_ignored))
+
+
+@lru_cache(maxsize=1)
+def _has_products(ops: frozenset[Any]) -> bool:
+    return any(traits_of(op).is_matrix_product for family in ops for op in overloads(family))
 
 
 def check_op_policy(policy: object) -> None:
@@ -49,33 +57,66 @@ def check_op_policy(policy: object) -> None:
         raise HSDPError(f"op_policy must be a function or a list of operators, not {policy!r}.")
 
 
-def start_policy(policy: OpPolicy | None) -> Decide:
-    """The decisions for one forward of one layer."""
-    if policy is None:
-        return _default_policy()
-    if callable(policy):
-        return lambda *args, **kwargs: _as_decision(policy(*args, **kwargs))
-    listed = set(policy)
-    return lambda _, op, /, *args, **kwargs: _as_decision(
-        op in listed or getattr(op, "overloadpacket", op) in listed
-    )
+class DefaultPolicy:
+    """Saves attention, collectives, `topk` and every second matrix product."""
 
+    def __init__(self) -> None:
+        self.products = 0
 
-def _default_policy() -> Decide:
-    products = itertools.count()
+    def may_save(self, traits: Traits) -> bool:
+        # topk is cheap, but may break a tie differently on replay and send tokens to other experts.
+        return traits.is_matrix_product or traits.is_attention or traits.is_collective or traits.is_routing
 
-    def decide(_: Any, op: Any, /, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    def decide(self, op: Any, args: Arguments, kwargs: Keywords, output: Any) -> CheckpointPolicy:
         if not isinstance(op, Operator):
             return CheckpointPolicy.PREFER_RECOMPUTE
-        if operators.is_matrix_product(op):
-            # Saving every product would take nearly as much memory as no checkpoint, so save every second.
-            return _as_decision(next(products) % 2 == 0)
-        # topk is cheap, but may break a tie differently on replay and send tokens to other experts.
-        return _as_decision(
-            operators.is_attention(op) or operators.is_collective(op) or operators.is_routing(op)
-        )
+        traits = traits_of(op)
+        if not traits.is_matrix_product:
+            return _as_decision(self.may_save(traits))
+        # Saving every product would take nearly as much memory as no checkpoint, so save every second.
+        self.products += 1
+        return _as_decision(self.products % 2 == 1)
 
-    return decide
+
+class ListPolicy:
+    """Saves the operators that the user listed."""
+
+    def __init__(self, operators: Collection[Any]) -> None:
+        self.operators = set(operators)
+
+    def may_save(self, traits: Traits) -> bool:
+        return self._lists(traits.op)
+
+    def decide(self, op: Any, args: Arguments, kwargs: Keywords, output: Any) -> CheckpointPolicy:
+        return _as_decision(self._lists(op))
+
+    def _lists(self, op: Any) -> bool:
+        return op in self.operators or getattr(op, "overloadpacket", op) in self.operators
+
+
+class FunctionPolicy:
+    """Asks the user's function about every operator."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def may_save(self, traits: Traits) -> bool:
+        return True
+
+    def decide(self, op: Any, args: Arguments, kwargs: Keywords, output: Any) -> CheckpointPolicy:
+        context = torch_checkpoint.SelectiveCheckpointContext(is_recompute=False)
+        context.op_output = output
+        return self.ask(context, op, args, kwargs)
+
+    def ask(self, context: Any, op: Any, args: Arguments, kwargs: Keywords) -> CheckpointPolicy:
+        return _as_decision(self.function(context, op, *args, **kwargs))
+
+
+def start_policy(policy: OpPolicy | None) -> DefaultPolicy | ListPolicy | FunctionPolicy:
+    """The decisions for one forward of one layer."""
+    if policy is None:
+        return DefaultPolicy()
+    return FunctionPolicy(policy) if callable(policy) else ListPolicy(policy)
 
 
 def _as_decision(answer: object) -> CheckpointPolicy:

@@ -22,7 +22,7 @@ class Saved:
         self.unpack = hooks[1] if hooks else None
         self.value: Any = None
         self.versions: list[tuple[torch.Tensor, int]] = []
-        self.modified = False
+        self.modified = self.is_copy = False
         if hooks:
             self.value = hooks[0](tensor)
         else:
@@ -33,6 +33,10 @@ class Saved:
         detached = alias(tensor)
         self.versions.append((detached, version(detached)))
         return detached
+
+    def use_copy(self, copy: torch.Tensor) -> None:
+        """Hold `copy` from now on, because the layer edits the tensor itself."""
+        self.value, self.unpack, self.versions, self.is_copy = copy, None, [], True
 
     @property
     def intact(self) -> bool:

@@ -1,174 +1,244 @@
 """Record chosen operators' outputs in forward, and hand them back instead of recomputing them."""
 
-from collections import Counter
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch.utils import checkpoint as torch_checkpoint
+import torch.nn.functional as F
 
 from ..compat import checkpointing as compat
-from ..compat.checkpointing import Operator, OperatorMode, storages, tensors_in
+from ..compat.checkpointing import Arguments, Keywords, Operator, OperatorMode, storages, tensors_in
 from ..errors import HSDPError
-from . import operators
-from .policy import CheckpointPolicy, OpPolicy, is_ignored, start_policy
+from .functions import NEVER_SAVED, are_plain, linear_signature
+from .operators import Traits, count_flops, left_factor, traits_of
+from .policy import CheckpointPolicy, OpPolicy, ignores_products, is_ignored, start_policy
 from .saved import Saved
 from .swap import can_swap
+from .writes import WriteGuard
 
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+_LINEAR = torch.ops.aten.linear.default
+_BIAS_ADDITIONS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 
 
 class _Result:
     """What one call of an operator returned."""
 
-    def __init__(self, op: Operator, args: tuple[Any, ...], output: Any, swap: bool) -> None:
+    def __init__(self, traits: Traits, args: Arguments, output: Any, swap: bool) -> None:
         self.shapes = _shapes(args)
-        self.in_place = operators.is_in_place_collective(op)
+        self.in_place = traits.is_in_place_collective
         if self.in_place:
             self.returns_tensors = isinstance(output, tuple)
             compat.wait_for_work(output[-1] if self.returns_tensors else output)
             output = [tensor.clone() for tensor in tensors_in(args[0])]
-        leaves, self.structure = compat.flatten(output)
-        self.leaves = [Saved(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        self.edited = False
+        self.output = compat.map_leaves(Saved, torch.Tensor, output)
+        self.tensors = compat.leaves_in(self.output, Saved)
         # A collective may still be writing its output when the layer ends, so that is never swapped.
-        self.swap = swap and not operators.is_collective(op)
+        self.swap = swap and not traits.is_collective
         # A replay skips this operator. If it is random, the replay must still advance the generator, or
         # every later dropout would draw other numbers.
-        devices = {tensor.device for tensor in tensors_in(output)} if operators.is_random(op) else ()
+        devices = {saved.value.device for saved in self.tensors} if traits.is_random else ()
         self.random_states = {device: _random_state(device) for device in devices}
 
-    @property
-    def tensors(self) -> list[Saved]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, Saved)]
-
-    def protect(self) -> None:
-        """Take a copy, because the layer is about to edit the output in place."""
-        if not self.edited and all(saved.intact for saved in self.tensors):
-            self.edited = True
-            self.leaves = [
-                Saved(leaf.value.clone()) if isinstance(leaf, Saved) else leaf for leaf in self.leaves
-            ]
-
-    def replay(self, args: tuple[Any, ...]) -> Any:
+    def replay(self, args: Arguments) -> Any:
         for device, state in self.random_states.items():
             _set_random_state(device, state)
-        # The replay repeats the edit, and a retained graph replays more than once.
-        fresh = torch.clone if self.edited else torch.detach
-        leaves = [fresh(leaf.value) if isinstance(leaf, Saved) else leaf for leaf in self.leaves]
         if not self.in_place:
-            return compat.unflatten(leaves, self.structure)
-        for target, source in zip(tensors_in(args[0]), leaves, strict=True):
-            target.copy_(source)
+            return compat.map_leaves(_for_replay, Saved, self.output)
+        for target, saved in zip(tensors_in(args[0]), self.tensors, strict=True):
+            target.copy_(saved.value)
         return (args[0], compat.finished_work()) if self.returns_tensors else compat.finished_work()
 
 
-# Calls are numbered per operator, so one that runs only in forward or only in replay shifts no other.
-Results = dict[tuple[Operator, int], _Result]
+class Recording:
+    """What a forward leaves for its replays."""
+
+    def __init__(self, bypasses: bool) -> None:
+        #: By operator, or by `linear_signature`, and the number of the call. Each kind is numbered by itself,
+        #: so that an operator that runs in only one of the two passes shifts no other.
+        self.results: dict[tuple[Hashable, int], _Result] = {}
+        #: Whether the functions whose operators are known run without the dispatch mode.
+        self.bypasses = bypasses
 
 
-class Recorder(OperatorMode):
-    """The forward side of a selective checkpoint."""
+class _SelectiveMode(OperatorMode):
+    """A dispatch mode that keeps out of the calls in which it has nothing to do.
 
-    def __init__(self, policy: OpPolicy | None, measure: bool = False) -> None:
+    Every operator that reaches a dispatch mode costs a trip through Python, and one torch function often
+    runs many operators. `call_function` sees each function first, and bypasses the mode where it can.
+    """
+
+    def __init__(self, recording: Recording) -> None:
         super().__init__()
-        self.decide = start_policy(policy)
-        self.measure = measure
-        self.results: Results = {}
-        self.counts: Counter[Operator] = Counter()
-        self.owners: dict[int, _Result] = {}
+        self.recording = recording
+        self.counts: defaultdict[Hashable, int] = defaultdict(int)
+
+    def call_function(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        if self.recording.bypasses:
+            if function is F.linear and (signature := linear_signature(args, kwargs)):
+                return self.linear(self.next_key(signature), args)
+            if function in NEVER_SAVED and are_plain(args, kwargs):
+                return self.bypass(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def next_key(self, kind: Hashable) -> tuple[Hashable, int]:
+        self.counts[kind] += 1
+        return kind, self.counts[kind]
+
+    @abstractmethod
+    def linear(self, key: tuple[Hashable, int], args: Arguments) -> torch.Tensor:
+        """Return the output of `F.linear`, which counts as one matrix product."""
+
+
+class Recorder(_SelectiveMode):
+    """The forward side of a selective checkpoint. With `measure`, it also counts FLOPs."""
+
+    def __init__(self, policy: OpPolicy | None, guard: WriteGuard, measure: bool = False) -> None:
+        # A policy of the user's may save any operator, and measuring must see them all.
+        super().__init__(Recording(bypasses=policy is None and not measure and not ignores_products()))
+        self.policy, self.guard, self.measure = start_policy(policy), guard, measure
         self.flops = self.unsaved_flops = 0
         self.communicates = False
 
-    def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if compat.is_mutating(op):
-            self._protect(compat.written_tensors(op, args, kwargs))
-        elif op.namespace == "c10d":  # their schemas do not say what they write
-            self._protect(tensors_in(args[0]))
+    def run(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+        traits = traits_of(op)
+        if traits.is_mutating:
+            self.guard.before_write(compat.written_tensors(op, args, kwargs))
+        elif traits.is_c10d:  # their schemas do not say what they write
+            self.guard.before_write(args[0])
         output = op(*args, **kwargs)
-        saved = _is_counted(op, args) and self._save(op, args, kwargs, output)
-        # `matmul` returns an `_unsafe_view`, which has a version counter of its own, so watch that too.
-        if op is torch.ops.aten._unsafe_view.default:
-            for result in self._owners([output]):
-                result.tensors[0].watch(output)
+        saved = traits.can_be_saved and self._save(traits, args, kwargs, output)
+        if op is _UNSAFE_VIEW:
+            # `matmul` returns such a view. It has a version counter of its own, so watch that too.
+            for watched in self.guard.find(output):
+                if watched.saved is not None and not watched.saved.is_copy:
+                    watched.saved.watch(output)
+        elif traits.is_wait:
+            for watched in self.guard.find(args):
+                watched.in_flight = False
         if self.measure:
-            flops = operators.count_flops(op, args, output)
+            flops = count_flops(op, args, output)
             self.flops += flops
             self.unsaved_flops += 0 if saved else flops
-            self.communicates |= operators.is_collective(op)
+            self.communicates |= traits.is_collective
         return output
 
     def finish(self, needed: int | None = None) -> list[Saved]:
         """Keep the first `needed` results, and return the tensors that belong on the host."""
-        self.owners.clear()
-        for key in list(self.results)[needed:] if needed is not None else ():
-            del self.results[key]
-        wanted = [saved for result in self.results.values() if result.swap for saved in result.tensors]
+        results = self.recording.results
+        for key in list(results)[needed:] if needed is not None else ():
+            del results[key]
+        wanted = [saved for result in results.values() if result.swap for saved in result.tensors]
         device = main_device([saved.value for saved in wanted])
         return [saved for saved in wanted if can_swap(saved.value, device)]
 
-    def _save(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> bool:
-        self.counts[op] += 1
-        context = torch_checkpoint.SelectiveCheckpointContext(is_recompute=False)
-        context.op_output = output
-        decision = self.decide(context, op, *args, **kwargs)
+    def linear(self, key: tuple[Hashable, int], args: Arguments) -> torch.Tensor:
+        return self.bypass(self._record_linear, (key, args), {})
+
+    def _record_linear(self, key: tuple[Hashable, int], args: Arguments) -> torch.Tensor:
+        output = F.linear(*args)
+        if self.policy.decide(_LINEAR, args, {}, output) not in _RECOMPUTE:
+            self._keep(key, _Result(traits_of(_LINEAR), args, output, swap=False))
+        return output
+
+    def _save(self, traits: Traits, args: Arguments, kwargs: Keywords, output: Any) -> bool:
+        if not self.policy.may_save(traits) or not _is_counted(traits, args):
+            return False
+        key, decision = self.next_key(traits), self.policy.decide(traits.op, args, kwargs, output)
         if decision in _RECOMPUTE:
             return False
         # Holding an alias of an argument saves no work, and could keep a gathered weight alive.
-        if not operators.is_in_place_collective(op) and _memory(output) & _memory((args, kwargs)):
+        if traits.may_return_argument and _storage_ids(output) & _storage_ids((args, kwargs)):
             return False
-        result = _Result(op, args, output, swap=decision is CheckpointPolicy.MUST_SWAP)
-        self.results[op, self.counts[op]] = result
-        self.owners.update(dict.fromkeys(_memory([saved.value for saved in result.tensors]), result))
+        result = _Result(traits, args, output, swap=decision is CheckpointPolicy.MUST_SWAP)
+        self._keep(key, result, in_flight=traits.is_collective)
         return True
 
-    def _owners(self, tensors: list[torch.Tensor]) -> list[_Result]:
-        owners = (self.owners.get(key) for key in _memory(tensors))
-        return [result for result in owners if result is not None and not result.edited]
-
-    def _protect(self, tensors: list[torch.Tensor]) -> None:
-        for result in self._owners(tensors):
-            result.protect()
+    def _keep(self, key: tuple[Hashable, int], result: _Result, in_flight: bool = False) -> None:
+        self.recording.results[key] = result
+        for index, saved in enumerate(() if result.in_place else result.tensors):
+            self.guard.watch((key, index), saved.value, saved, in_flight)
 
 
-class Replayer(OperatorMode):
+class Replayer(_SelectiveMode):
     """The backward side. Whatever has no intact result is computed again."""
 
-    def __init__(self, results: Results) -> None:
-        super().__init__()
-        self.results = results
-        self.counts: Counter[Operator] = Counter()
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(recording)
+        self.recorded = {id(kind.op): kind for kind, _ in recording.results if isinstance(kind, Traits)}
+        self._linear_output: Saved | None = None
+        self._linear_builds_graph = False
 
-    def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not _is_counted(op, args):
+    def run(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+        if self._linear_output is not None:
+            # Saved-tensor hooks run inside the call too, but with gradients off.
+            if torch.is_grad_enabled() != self._linear_builds_graph:
+                return op(*args, **kwargs)
+            return _run_in_linear(op, args, kwargs, self._linear_output)
+        traits = self.recorded.get(id(op))
+        if traits is None or not _is_counted(traits, args):
             return op(*args, **kwargs)
-        self.counts[op] += 1
-        result = self.results.get((op, self.counts[op]))
+        result = self._find_result(self.next_key(traits), op, args)
+        return op(*args, **kwargs) if result is None else result.replay(args)
+
+    def linear(self, key: tuple[Hashable, int], args: Arguments) -> torch.Tensor:
+        result = self._find_result(key, _LINEAR, args)
+        if result is None:
+            return self.bypass(F.linear, args, {})
+        # Autograd must still see the operators, so that it saves the same tensors as in forward.
+        self._linear_output, self._linear_builds_graph = result.tensors[0], torch.is_grad_enabled()
+        try:
+            return F.linear(*args)
+        finally:
+            self._linear_output = None
+
+    def detach(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.bypass(torch.detach, (tensor,), {})
+
+    def _find_result(self, key: tuple[Hashable, int], op: Operator, args: Arguments) -> _Result | None:
+        result = self.recording.results.get(key)
         if result is None or not all(saved.intact for saved in result.tensors):
-            return op(*args, **kwargs)
+            return None
         if result.shapes != _shapes(args):
             raise HSDPError(
                 f"The replay of a selective checkpoint called {op} on shapes {_shapes(args)}, where forward "
                 f"had {result.shapes}. Make both run the same operators, or pass this one to ignore_sac_ops."
             )
-        return result.replay(args)
+        return result
+
+
+def _run_in_linear(op: Operator, args: Arguments, kwargs: Keywords, output: Saved) -> Any:
+    """Run one of the operators that `F.linear` consists of, given the output of the whole."""
+    traits = traits_of(op)
+    if traits.is_matrix_product:
+        return _for_replay(output).reshape(*left_factor(op, args).shape[:-1], output.value.shape[-1])
+    if op in _BIAS_ADDITIONS:  # the output has its bias already
+        return args[0] if traits.is_mutating else args[0].detach()
+    return op(*args, **kwargs)
 
 
 def main_device(tensors: list[torch.Tensor]) -> torch.device:
     return next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
 
 
-def _is_counted(op: Operator, args: tuple[Any, ...]) -> bool:
-    if op.is_view or is_ignored(op) or (args and getattr(args[0], "is_meta", False)):
-        return False
-    return operators.is_in_place_collective(op) or not (compat.is_mutating(op) or op.namespace == "c10d")
+def _is_counted(traits: Traits, args: Arguments) -> bool:
+    return not (is_ignored(traits.op) or (args and getattr(args[0], "is_meta", False)))
 
 
-def _memory(tree: Any) -> set[int]:
+def _for_replay(saved: Saved) -> torch.Tensor:
+    # A copy means that the layer edits this output. Each replay repeats the edit, so it needs its own.
+    return saved.value.clone() if saved.is_copy else saved.value.detach()
+
+
+def _storage_ids(tree: Any) -> set[int]:
     return {id(storage) for tensor in tensors_in(tree) for storage in storages(tensor)}
 
 
-def _shapes(args: tuple[Any, ...]) -> list[tuple[int, ...]]:
-    return [tuple(tensor.shape) for tensor in tensors_in(args)]
+def _shapes(args: Arguments) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors_in(args)]
 
 
 def _random_state(device: torch.device) -> torch.Tensor:

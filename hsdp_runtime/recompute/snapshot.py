@@ -1,4 +1,4 @@
-"""What a layer started from, so that its replay starts from the same and changes nothing outside."""
+"""The arguments and buffers that a layer started from, so that its replay can start from the same."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -8,30 +8,17 @@ import torch
 from torch import nn
 
 from ..compat import checkpointing as compat
+from ..compat.checkpointing import Arguments, Keywords
 from ..compat.modules import buffer_table
 from .saved import Saved
-
-
-class Edits:
-    """Which of its inputs and buffers a layer edits in place. Only those are worth copying beforehand."""
-
-    def __init__(self) -> None:
-        self.known: dict[Hashable, bool] = {}
-
-    def copy(self, key: Hashable, tensor: torch.Tensor) -> torch.Tensor | None:
-        return compat.unseen_copy(tensor) if self.known.get(key, True) else None
-
-    def note(self, key: Hashable, edited: bool) -> None:
-        self.known[key] = edited or self.known.get(key, False)
+from .writes import Watched, WriteGuard, WriteHistory, is_small
 
 
 class Snapshot:
-    """The arguments and buffers of one call. Between `__init__` and `finish`, the layer runs."""
+    """The arguments and buffers of one call. The layer runs under `guard`, and then `finish` is called."""
 
-    def __init__(
-        self, module: nn.Module, edits: Edits, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        self.edits = edits
+    def __init__(self, module: nn.Module, history: WriteHistory, args: Arguments, kwargs: Keywords) -> None:
+        self.history, self.guard = history, WriteGuard(history)
         leaves, self.structure = compat.flatten((args, kwargs))
         # A tensor that is passed twice is saved once, so that `query is key` still holds in the replay.
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
@@ -40,63 +27,104 @@ class Snapshot:
         self.constants = [None if id(leaf) in tensors else leaf for leaf in leaves]
         self.requires_grad = [tensor.requires_grad for tensor in self.inputs]
         self.saved: list[Saved] = []
-        self.edited_inputs: set[int] = set()
-        self.buffers: list[tuple[nn.Module, str, torch.Tensor]] = []
-        self._inputs_before = [
-            (index, compat.version(tensor), edits.copy(index, tensor))
+        self._watched_inputs = {
+            index: self._watch(index, tensor)
             for index, tensor in enumerate(self.inputs)
             if not compat.is_weight(tensor)
-        ]
-        self._buffers_before = [
-            (key, owner, name, buffer, compat.version(buffer), edits.copy(key, buffer))
-            for path, owner in module.named_modules()
-            for key in [(path, owner.training)]
-            for name, buffer in buffer_table(owner).items()
-            if buffer is not None
-        ]
+        }
+        self.buffers: dict[int, _Buffer] = {}
+        for path, owner in module.named_modules():
+            for name, tensor in buffer_table(owner).items():
+                if tensor is not None:
+                    if id(tensor) not in self.buffers:
+                        self.buffers[id(tensor)] = _Buffer(self._watch((path, name, owner.training), tensor))
+                    self.buffers[id(tensor)].places.append((owner, name))
 
     def finish(self) -> list[torch.Tensor]:
         """Keep the copies of what the layer edited, and return the inputs as they are now held."""
+        self.guard.finish()
         inputs = self.inputs
-        for index, version, copy in self._inputs_before:
-            edited = compat.version(inputs[index]) != version
-            self.edits.note(index, edited)
-            if edited and copy is not None:
-                inputs[index], self.saved[index] = copy, Saved(copy)
-                self.edited_inputs.add(index)
-        # Batch norm writes its running statistics without changing their version, but it does change
-        # its counter's. So an edit of one buffer counts as an edit of all buffers of that module.
-        changed = {
-            key
-            for key, owner, name, buffer, version, _ in self._buffers_before
-            if buffer_table(owner).get(name) is not buffer or compat.version(buffer) != version
-        }
-        for key, owner, name, buffer, _, copy in self._buffers_before:
-            self.edits.note(key, key in changed)
-            if key in changed:
-                self.buffers.append((owner, name, buffer if copy is None else copy))
-        self.inputs, self._inputs_before, self._buffers_before = [], [], []
+        for index, watched in self._watched_inputs.items():
+            self._keep_first_value(watched, self.saved[index])
+            if watched.copy is not None:
+                inputs[index] = watched.copy
+        for buffer in self.buffers.values():
+            self._keep_first_value(buffer.watched, buffer.saved)
+        self.inputs, self._watched_inputs = [], {}
         return inputs
 
     @contextmanager
-    def restored(self, layer: str) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-        """Yield the arguments in containers of their own, with scratch copies in place of edited buffers."""
-        tensors = [self._input(index, layer) for index in range(len(self.saved))]
+    def restored(self, layer: str) -> Iterator[tuple[Arguments, Keywords]]:
+        """Put the buffers back for a replay, and yield the arguments. Whatever it will edit is a copy."""
+        tensors = [
+            _for_replay(saved, requires_grad, layer)
+            for saved, requires_grad in zip(self.saved, self.requires_grad, strict=True)
+        ]
         leaves = [
             constant if place is None else tensors[place]
             for place, constant in zip(self.places, self.constants, strict=True)
         ]
-        current = [buffer_table(owner).get(name) for owner, name, _ in self.buffers]
+        current: list[tuple[dict[str, Any], str, Any]] = []
         try:
-            for owner, name, before in self.buffers:
-                buffer_table(owner)[name] = before.clone()
+            for buffer in self.buffers.values():
+                tensor = buffer.for_replay(layer)
+                for owner, name in buffer.places:
+                    table = buffer_table(owner)
+                    current.append((table, name, table.get(name)))
+                    table[name] = tensor
             yield compat.unflatten(leaves, self.structure)
         finally:
-            for (owner, name, _), buffer in zip(self.buffers, current, strict=True):
-                buffer_table(owner)[name] = buffer
+            for table, name, tensor in current:
+                table[name] = tensor
 
-    def _input(self, index: int, layer: str) -> torch.Tensor:
-        tensor = self.saved[index].get(layer).detach()
-        if self.requires_grad[index]:
-            tensor.requires_grad_()
-        return tensor.clone() if index in self.edited_inputs else tensor
+    def _watch(self, name: Hashable, tensor: torch.Tensor) -> Watched:
+        watched = self.guard.watch(name, tensor)
+        # The guard cannot see into compiled code, whose edits only move the version afterwards. So copy
+        # the tensor now, unless earlier calls have left it alone.
+        if self.history.edited.get(name, True):
+            watched.take_copy()
+        return watched
+
+    def _keep_first_value(self, watched: Watched, saved: Saved) -> None:
+        edited = self.history.edited
+        edited[watched.name] = watched.version_moved or edited.get(watched.name, False)
+        if not watched.written:
+            watched.copy = None
+        elif watched.copy is not None:
+            saved.use_copy(watched.copy)
+        else:
+            saved.modified = True
+
+
+class _Buffer:
+    """A buffer as a call found it, and the modules that have it."""
+
+    def __init__(self, watched: Watched) -> None:
+        self.watched, self.saved = watched, Saved(watched.tensor)
+        self.requires_grad = watched.tensor.requires_grad
+        self.places: list[tuple[nn.Module, str]] = []
+        # Counters and statistics are small. Copying them on every call covers any edit before backward.
+        if is_small(watched.tensor):
+            watched.take_copy()
+            watched.written = True
+
+    def for_replay(self, layer: str) -> torch.Tensor:
+        original = self.watched.tensor
+        # A layer that runs a backward inside its forward is replayed before `Snapshot.finish`.
+        if self.watched.copy is not None:
+            self.saved.use_copy(self.watched.copy)
+        if not self.saved.is_copy:
+            self.saved.get(layer)  # raises if the buffer has been edited since
+            return original
+        copy = _for_replay(self.saved, self.requires_grad, layer)
+        if type(original) is torch.Tensor:
+            vars(copy).update(vars(original))
+        return copy
+
+
+def _for_replay(saved: Saved, requires_grad: bool, layer: str) -> torch.Tensor:
+    tensor = saved.get(layer).detach()
+    if requires_grad:
+        tensor.requires_grad_()
+    # The replay repeats the edit, and a retained graph is replayed more than once.
+    return tensor.clone() if saved.is_copy else tensor

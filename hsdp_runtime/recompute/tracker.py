@@ -82,7 +82,7 @@ class ActivationTracker:
         return [storage for storage in storages if any(storage in call.inputs for call in calls)]
 
     def add(self, call: LayerCall) -> None:
-        self._calls = [weakref.ref(each) for each in (*self.calls, call)]
+        self._calls = list(map(weakref.ref, (*self.calls, call)))
         self.update_figures(call)
 
     def update_figures(self, latest: LayerCall) -> None:

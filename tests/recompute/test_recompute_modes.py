@@ -266,6 +266,17 @@ def test_compiled_blocks_share_one_graph_that_recomputes(mode):
     assert saved_elements(model) < saved_elements(plain) * 0.7
 
 
+@pytest.mark.parametrize("mode", ["full", "selective"])
+def test_compiled_submodules_are_not_compiled_again_for_the_replay(mode):
+    torch.compiler.reset()
+    model, plain = prepared(mode, Decoder(3, lambda: Block(dropout=0)))
+    backend = CompileCounterWithBackend("aot_eager")
+    for layer in model.layers:
+        layer.attn.compile(backend=backend, fullgraph=True)
+    train_both(model, plain, steps=3)
+    assert backend.frame_count == 1 and all(recomputes(model))
+
+
 @pytest.mark.parametrize("mode", ["swap", "auto"])
 def test_compiled_blocks_that_must_be_measured_run_eagerly(mode):
     torch.compiler.reset()

@@ -1,5 +1,8 @@
 """What a selective checkpoint saves, and that its replay sees the same values."""
 
+import copy
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -65,6 +68,78 @@ def replayed(op_policy):
 )
 def test_policy_decides_what_runs_again(op_policy, expected):
     assert replayed(op_policy) == expected
+
+
+class Projections(nn.Module):
+    """`F.linear` runs other operators for each of these inputs. Products of other kinds lie between."""
+
+    def __init__(self, bias):
+        super().__init__()
+        self.linears = nn.ModuleList(nn.Linear(16, 16, bias=bias) for _ in range(9))
+        self.linears[4].weight.requires_grad_(False)
+
+    def forward(self, x):
+        strided, _, matrix, _, frozen, vector, *others = self.linears
+        x = self.linears[1](strided(x.transpose(0, 1)).sin()).transpose(0, 1).sin()
+        x = self.linears[3](matrix(x.flatten(0, 1)).mul_(2).sin()).view_as(x).sin()
+        x = frozen(x.transpose(0, 1)).transpose(0, 1).sin()
+        x = x + vector(x[0, 0]).sin() + (x @ x.mT @ x).sin()
+        for linear in others:
+            x = linear(x).sin()
+        return x
+
+
+def default_as_a_function():
+    products = itertools.count()
+    kinds = (aten.mm, aten.addmm, aten.bmm)
+    return lambda _, op, *args, **kwargs: op.overloadpacket in kinds and next(products) % 2 == 0
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_default_policy_saves_what_it_would_if_it_saw_every_operator(bias, autocast):
+    plain, figures = Decoder(1, lambda: Projections(bias)), []
+    for op_policy in (None, default_as_a_function()):
+        model, twin = pair(copy.deepcopy(plain), Config("selective", op_policy=op_policy))
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            losses = loss_of(model), loss_of(twin)
+        with Watcher() as backward:
+            losses[0].backward()
+        losses[1].backward()
+        if op_policy is None:
+            assert_same_gradients(model, twin)
+        figures.append((held(model), backward.products, backward.counts[aten.bmm.default]))
+    assert figures[0] == figures[1]
+
+
+def test_saved_tensor_hooks_inside_a_layer_may_compute():
+    class Shifting(Block):
+        def forward(self, x):
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: x + 1, lambda x: x - 1):
+                x = self.attn.qkv(x)[..., :16]
+            return super().forward(x)
+
+    train_both(*pair(Decoder(2, Shifting), "selective"))
+
+
+@pytest.mark.parametrize(
+    ("replayed", "message"), [(torch.neg, "saved 1 tensors"), (lambda x: x[0].sin(), "Size")]
+)
+def test_a_replay_that_saves_other_tensors_is_refused(replayed, message):
+    class Changing(nn.Module):
+        steps = iter([torch.sin, replayed])
+
+        def forward(self, x):
+            return next(self.steps)(x.cos())
+
+    output = checkpoint_wrapper(Changing(), "selective")(torch.ones(2, 2, requires_grad=True))
+    with pytest.raises(torch_checkpoint.CheckpointError, match=message):
+        output.sum().backward()
+
+
+def test_a_replay_may_run_to_the_end():
+    with torch_checkpoint.set_checkpoint_early_stop(False):
+        train_both(*pair(Decoder(2), "selective"))
 
 
 def test_a_policy_must_answer_with_a_decision():
