@@ -13,8 +13,8 @@ from functools import partial
 
 import torch
 
-from hsdp_runtime.sharding.copies import Copies, add, has_native_copies
-from hsdp_runtime.sharding.layout import Layout
+from hsdp_runtime.comm.cpu.copies import add, has_native_copies, packing_class
+from hsdp_runtime.comm.packing import Packing
 
 WORKLOADS = {"200 x 1 Ki": [(32, 32)] * 200, "4 x 4 Mi": [(2048, 2048)] * 4}
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -24,22 +24,26 @@ Shapes = list[tuple[int, int]]
 Job = tuple[Callable[[], object], int]  # What to time, and the bytes that it writes.
 
 
+def packing(shapes: Shapes, dtype: torch.dtype, rows: int) -> Packing:
+    return packing_class(CPU)(shapes, dtype, rows, 512 // dtype.itemsize)
+
+
 def unpack_job(dtype: torch.dtype, shapes: Shapes, rows: int) -> Job:
-    layout = Layout(shapes, dtype, rows)
+    layout = packing(shapes, dtype, rows)
     message = torch.ones(rows * layout.width, dtype=dtype)
     unpacked = torch.ones(layout.unpacked_numel, dtype=dtype)
-    return partial(Copies(layout, CPU).unpack, message, unpacked), message.nbytes
+    return partial(layout.unpack, message, unpacked), message.nbytes
 
 
 def pack_job(source: torch.dtype, target: torch.dtype, shapes: Shapes, rows: int) -> Job:
-    layout = Layout(shapes, target, rows, flags=True)
+    layout = packing(shapes, target, rows)
     gradients = [torch.randn(shape).to(source) for shape in shapes]
     message = torch.ones(rows * layout.width, dtype=target)
-    return partial(Copies(layout, CPU).pack, gradients, message, 1 / rows), message.nbytes
+    return partial(layout.pack, gradients, message, 1 / rows), message.nbytes
 
 
 def add_job(dtype: torch.dtype, shapes: Shapes, rows: int) -> Job:
-    total, *parts = torch.randn(rows, Layout(shapes, dtype, rows).width).to(dtype)
+    total, *parts = torch.randn(rows, packing(shapes, dtype, rows).width).to(dtype)
     return partial(add, total, parts), total.nbytes * len(parts)
 
 

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hsdp_runtime import hsdp, load_pretrained
-from hsdp_runtime.scheduler.entrances import schedulers_in
+from hsdp_runtime.model import units_in
 
 MIB = 2**20
 
@@ -44,7 +44,7 @@ def main() -> None:
         load_pretrained(hsdp(model, mesh), args.model)
     peak = resident("VmHWM") - before
 
-    units = [sum(each.param.nbytes for each in scheduler.unit.params) for scheduler in schedulers_in(model)]
+    units = [sum(each.param.nbytes for each in unit.params) for unit in units_in(model)]
     shards = sum(param.to_local().nbytes for param in model.parameters())
     sizes = {"model": sum(units), "largest_unit": max(units), "shards": shards, "peak": peak}
     everyone = [None] * mesh.size()

@@ -8,26 +8,26 @@ from unittest.mock import patch
 
 from step_measure import Case, time_steps
 
-from hsdp_runtime.comm.collectives import Group, Transfer
-from hsdp_runtime.scheduler import reducer, scheduler
-from hsdp_runtime.scheduler.backward import Backward
-from hsdp_runtime.scheduler.post_backward import PostBackwardFunction
-from hsdp_runtime.scheduler.structure import StructureWatch
-from hsdp_runtime.scheduler.surface import Surface
-from hsdp_runtime.sharding.copies import Copies
-from hsdp_runtime.sharding.unit import Unit
+from hsdp_runtime.binding.weights import StructureWatch, UnitBinding
+from hsdp_runtime.comm.collectives import Communicator, Transfer
+from hsdp_runtime.comm.cpu.copies import NativePacking
+from hsdp_runtime.params.reduction import Reduction
+from hsdp_runtime.scheduler.backward import Backward, PostBackwardFunction
+from hsdp_runtime.scheduler.reducer import Reducer
+from hsdp_runtime.scheduler.residency import Unit
+from hsdp_runtime.scheduler.scheduler import HSDPScheduler
 
 STAGES: dict[str, list[tuple[Any, str]]] = {
-    "calls into torch.distributed": [(Group, "all_gather reduce_scatter"), (Transfer, "wait")],
-    "buffers of gathers": [(Unit, "start_gather finish_gather release")],
-    "buffers of reductions": [(reducer.Reducer, "reduce synchronise")],
-    "copies": [(Copies, "pack unpack")],
-    "making gathered weights": [(Unit, "stand_ins")],
-    "showing and hiding them": [(Surface, "show hide")],
-    "their autograd node": [(scheduler, "connect"), (PostBackwardFunction, "backward")],
-    "gradient DTensors": [(reducer, "publish")],
-    "checks for edited parameters": [(Unit, "check notice_edits"), (StructureWatch, "check")],
-    "hooks and scheduling": [(scheduler.HSDPScheduler, "pre_forward post_forward"), (Backward, "begin end")],
+    "calls into the process group": [(Communicator, "all_gather reduce_scatter"), (Transfer, "wait")],
+    "buffers of gathers": [(Unit, "start_gather finish_gather reshard")],
+    "buffers of reductions": [(Reducer, "reduce synchronise")],
+    "copies": [(NativePacking, "pack unpack")],
+    "making unsharded weights": [(Unit, "weights")],
+    "showing and hiding them": [(UnitBinding, "show _hide")],
+    "their autograd node": [(Backward, "connect"), (PostBackwardFunction, "backward")],
+    "gradient DTensors": [(Reduction, "publish")],
+    "checks for edited parameters": [(Unit, "notice_edits"), (StructureWatch, "check")],
+    "hooks and scheduling": [(HSDPScheduler, "pre_forward post_forward"), (Backward, "open close")],
 }
 
 

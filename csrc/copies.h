@@ -11,14 +11,14 @@
 
 namespace hsdp {
 
-// One tensor of a layout, and the layout itself. Counts are in elements; see sharding/layout.py.
-struct Slot {
+// One tensor of a layout, and the layout itself. Counts are in elements; see comm/packing.py.
+struct Place {
   size_t numel, chunk, offset, start;
 };
 
 struct Layout {
-  size_t itemsize, rows, width, flags_offset, unpacked_numel;
-  std::vector<Slot> slots;
+  size_t itemsize, rows, width, used, unpacked_numel;
+  std::vector<Place> places;
 };
 
 // Contiguous values. A missing gradient is not `present`.
@@ -30,19 +30,19 @@ struct Values {
 };
 
 template <class To, class From>
-void pack_tensor(const Layout& layout, const Slot& slot, const Values& tensor, typename To::Stored* message,
+void pack_tensor(const Layout& layout, const Place& place, const Values& tensor, typename To::Stored* message,
                  float scale) {
   const auto* from = reinterpret_cast<const typename From::Stored*>(tensor.data);
   size_t left = tensor.numel;
   for (size_t row = 0; row < layout.rows; ++row) {
-    auto* to = message + row * layout.width + slot.offset;
-    const size_t count = std::min(left, slot.chunk);
+    auto* to = message + row * layout.width + place.offset;
+    const size_t count = std::min(left, place.chunk);
     if (std::is_same_v<To, From> && scale == 1) {
       std::copy_n(reinterpret_cast<const typename To::Stored*>(from), count, to);
     } else {
       with_loops([&](auto loops) { loops.template scale<To, From>(to, from, count, scale); });
     }
-    std::fill(to + count, to + slot.chunk, typename To::Stored{});
+    std::fill(to + count, to + place.chunk, typename To::Stored{});
     from += count;
     left -= count;
   }
@@ -55,23 +55,21 @@ inline void pack(const Layout& layout, const std::vector<Values>& tensors, const
     auto* to = reinterpret_cast<typename To::Stored*>(message.data);
     for (size_t i = 0; i < tensors.size(); ++i) {
       with_format(tensors[i].present ? tensors[i].format : message.format, [&](auto from_format) {
-        pack_tensor<To, decltype(from_format)>(layout, layout.slots[i], tensors[i], to, scale);
+        pack_tensor<To, decltype(from_format)>(layout, layout.places[i], tensors[i], to, scale);
       });
     }
-    auto* flags = to + layout.flags_offset;
-    const size_t tail = layout.width - layout.flags_offset;
-    std::fill_n(flags, tail, typename To::Stored{});
-    for (size_t i = 0; i < tensors.size(); ++i) flags[i] = To::narrow(tensors[i].present ? 1.0f : 0.0f);
-    for (size_t row = 1; row < layout.rows; ++row) std::copy_n(flags, tail, flags + row * layout.width);
+    for (size_t row = 0; row < layout.rows; ++row) {
+      std::fill_n(to + row * layout.width + layout.used, layout.width - layout.used, typename To::Stored{});
+    }
   });
 }
 
 inline void unpack(const Layout& layout, const char* message, char* unpacked) {
   const size_t itemsize = layout.itemsize;
-  for (const Slot& slot : layout.slots) {
+  for (const Place& place : layout.places) {
     for (size_t row = 0; row < layout.rows; ++row) {
-      std::copy_n(message + (row * layout.width + slot.offset) * itemsize, slot.chunk * itemsize,
-                  unpacked + (slot.start + row * slot.chunk) * itemsize);
+      std::copy_n(message + (row * layout.width + place.offset) * itemsize, place.chunk * itemsize,
+                  unpacked + (place.start + row * place.chunk) * itemsize);
     }
   }
 }

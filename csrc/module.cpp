@@ -1,7 +1,7 @@
 // hsdp_runtime._native: checks the arguments of the copies and runs them without the GIL.
 //
 // Tensors are read through their Python methods, so one binary serves every torch version. A copy returns
-// False, having written nothing, unless it can handle every argument; Python then finds out why.
+// False, having written nothing, unless it can handle every argument; Python then uses ATen.
 #include <Python.h>
 
 #include <memory>
@@ -99,7 +99,6 @@ PyObject* without_gil(Work work) {
 struct Plan {
   Layout layout;
   Owned dtype;
-  bool has_flags;
 };
 constexpr const char* kPlanName = "hsdp_runtime._native.Plan";
 
@@ -123,22 +122,19 @@ PyObject* make_plan(PyObject* const* args) {
   plan->dtype = attribute(source, "dtype");
   Layout& layout = plan->layout;
   layout = {to_size(attribute(plan->dtype.get(), "itemsize")), size("rows"), size("width"),
-            size("flags_offset"), size("unpacked_numel"), {}};
-  require(layout.rows > 0 && layout.width <= SIZE_MAX / layout.rows && layout.flags_offset <= layout.width,
+            size("used"), size("unpacked_numel"), {}};
+  require(layout.rows > 0 && layout.width <= SIZE_MAX / layout.rows && layout.used <= layout.width,
           "the layout's rows are inconsistent");
   const Py_ssize_t count = PySequence_Size(attribute(source, "chunks").get());
   if (count < 0) throw PythonError{};
   for (Py_ssize_t i = 0; i < count; ++i) {
-    const Slot slot{entry("numels", i), entry("chunks", i), entry("offsets", i), entry("starts", i)};
-    require(slot.offset <= layout.flags_offset && slot.chunk <= layout.flags_offset - slot.offset &&
-                slot.numel <= layout.rows * slot.chunk && slot.start <= layout.unpacked_numel &&
-                layout.rows * slot.chunk <= layout.unpacked_numel - slot.start,
+    const Place place{entry("numels", i), entry("chunks", i), entry("offsets", i), entry("starts", i)};
+    require(place.offset <= layout.used && place.chunk <= layout.used - place.offset &&
+                place.numel <= layout.rows * place.chunk && place.start <= layout.unpacked_numel &&
+                layout.rows * place.chunk <= layout.unpacked_numel - place.start,
             "a tensor does not fit its place in the layout");
-    layout.slots.push_back(slot);
+    layout.places.push_back(place);
   }
-  plan->has_flags = attribute(source, "flags").get() == Py_True;
-  require(!plan->has_flags || layout.slots.size() <= layout.width - layout.flags_offset,
-          "the flags do not fit the layout");
   Owned capsule = own(PyCapsule_New(plan.get(), kPlanName, [](PyObject* self) { delete &to_plan(self); }));
   plan.release();
   return capsule.release();
@@ -161,13 +157,13 @@ PyObject* run_pack(PyObject* const* args) {
   if (PyErr_Occurred()) throw PythonError{};
   std::vector<Values> tensors(PyTuple_Size(held.get()));
   Values message;
-  if (!plan.has_flags || tensors.size() != plan.layout.slots.size() || !read_message(args[2], message, plan) ||
+  if (tensors.size() != plan.layout.places.size() || !read_message(args[2], message, plan) ||
       message.format == Format::kOther) {
     Py_RETURN_FALSE;
   }
   for (size_t i = 0; i < tensors.size(); ++i) {
     PyObject* tensor = PyTuple_GetItem(held.get(), i);
-    if (tensor != Py_None && !read_floats(tensor, tensors[i], plan.layout.slots[i].numel)) Py_RETURN_FALSE;
+    if (tensor != Py_None && !read_floats(tensor, tensors[i], plan.layout.places[i].numel)) Py_RETURN_FALSE;
   }
   return without_gil([&] { pack(plan.layout, tensors, message, static_cast<float>(scale)); });
 }

@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .api import hsdp
+from .binding.module import HSDPModule
+from .comm.cpu.copies import has_native_copies
 from .errors import HSDPError
-from .module import HSDPModule
 from .optim.build import build_optimizer
 from .optim.clipping import clip_grad_norm_
 from .optim.findings import validate_optimizer_layout
@@ -20,9 +21,8 @@ from .recompute import (
     ignore_sac_ops,
     make_selective_checkpoint_context_fn,
 )
-from .scheduler.post_backward import PostBackwardFunction
+from .scheduler.backward import PostBackwardFunction
 from .scheduler.scheduler import HSDPScheduler
-from .sharding.copies import has_native_copies
 from .statistics import stats
 
 if TYPE_CHECKING:

@@ -1,25 +1,35 @@
-"""`hsdp()`: check everything on every rank, and only then change the model."""
+"""`hsdp()`: check and plan on every rank, agree between the ranks, and only then change the model."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import cast
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .agreement import agree, report_failure
-from .assembly import broadcast_buffers, shard_parameters
+from .binding.calls import wrap_calls, wrapper_of
+from .binding.install import broadcast_buffers, install_parameter, retire, successor_of, table_of
+from .binding.module import HSDPModule, check_names_are_free, sharded_class
+from .binding.weights import UnitBinding
+from .comm.accelerator import BufferPool
+from .comm.host import HostChannel
 from .comm.mesh import Topology, default_mesh
-from .module import HSDPModule, check_names_are_free, sharded_class
+from .errors import HSDPError
+from .optim.guard import guard_optimizers
 from .optim.overflow import share_overflows
 from .options import Options, ShardLevel, parse_shard_level
-from .planning import Plan
+from .params.param import ShardedParam, find_sharded, local_part
+from .plan import Plan, UnitPlan
 from .recompute import ActivationCheckpointConfig, plan_checkpointing
-from .scheduler.optimizer_guard import guard_optimizers
-from .scheduler.turns import Turns, turns_of
-
-Selector = nn.Module | type[nn.Module] | Callable[[nn.Module], bool]
+from .scheduler.coordinator import coordinator_of
+from .scheduler.residency import Unit
+from .scheduler.runtime import Runtime
+from .scheduler.scheduler import HSDPScheduler
+from .selection import Units
+from .sizes import parse_bytes
 
 
 def hsdp(
@@ -27,7 +37,8 @@ def hsdp(
     mesh: DeviceMesh | None = None,
     shard_level: ShardLevel | int | str = 3,
     *,
-    units: str | Selector | Iterable[Selector] = "auto",
+    units: Units = "auto",
+    ignored_params: Iterable[nn.Parameter] | None = None,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     cast_inputs: bool = True,
@@ -36,6 +47,7 @@ def hsdp(
     prefetch: int = 1,
     grad_scale: float = 1.0,
     cpu_offload: bool = False,
+    keep_gathered: int | float | str = 0,
 ) -> HSDPModule:
     """Shard `module` over `mesh`, in place, and return it. Call it on every rank of the mesh.
 
@@ -43,31 +55,107 @@ def hsdp(
     """
     topology = Topology(default_mesh() if mesh is None else mesh)
     try:
-        level = parse_shard_level(shard_level)
         options = Options(
-            level, param_dtype, reduce_dtype, cast_inputs, comm_async, prefetch, grad_scale, cpu_offload
+            parse_shard_level(shard_level),
+            param_dtype,
+            reduce_dtype,
+            cast_inputs,
+            comm_async,
+            prefetch,
+            grad_scale,
+            cpu_offload,
+            parse_bytes(keep_gathered, "keep_gathered", allow_zero=True),
+            ignored_params is not None,
         )
-        plan = Plan(module, units, topology)
+        plan = Plan(module, units, ignored_params, topology, options)
         check_names_are_free(module)
         checkpointing = plan_checkpointing(module, activation_checkpoint)
     except Exception as error:
-        report_failure(topology, error)
+        topology.channel.share({"error": str(error)})  # in place of `_agree`, so that the others raise too
         raise
     facts = {f"option {name}": str(value) for name, value in vars(options).items()}
     recompute = checkpointing.config
     facts["option activation_checkpoint"] = str(
         [recompute.mode, recompute.memory_budget, *checkpointing.chosen]
     )
-    on_meta = agree(topology, facts | plan.describe(), plan.on_meta())
+    on_meta = _agree(topology, facts | plan.describe(), plan.on_meta())
 
-    checkpointing.apply(agree=partial(_maximum_outside_join, turns_of(topology.channel)))
-    shard_parameters(plan, on_meta, topology, options)
-    broadcast_buffers(plan, on_meta, topology)
+    checkpointing.apply(agree=coordinator_of(topology.channel).maximum)
+    _shard(plan, on_meta, topology, options)
     module.__class__ = sharded_class(cast(type, type(module)))
     guard_optimizers()
     share_overflows()
     return cast(HSDPModule, module)
 
 
-def _maximum_outside_join(turns: Turns, values: list[int]) -> list[int] | None:
-    return None if turns.active else turns.channel.maximum(values)
+def _agree(topology: Topology, facts: dict[str, str], on_meta: list[str]) -> set[str]:
+    """Raise unless all ranks have the same `facts`. Returns the tensors for which rank 0 has no values."""
+    channel = topology.channel
+    is_first = dist.get_rank() == topology.first_rank
+    digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    reports = channel.share({"digest": digest, "any_meta": is_first and bool(on_meta)})
+    for rank, report in zip(channel.ranks, reports, strict=True):
+        if "error" in report:
+            raise HSDPError(f"hsdp() failed on rank {rank}: {report['error']}")
+    digests = [report["digest"] for report in reports]
+    if len(set(digests)) > 1:
+        raise HSDPError(_difference(channel, facts, digests))
+    if not any(report["any_meta"] for report in reports):
+        return set()
+    return {name for names in channel.share(on_meta if is_first else []) for name in names}
+
+
+def _difference(channel: HostChannel, facts: dict[str, str], digests: list[str]) -> str:
+    other = next(index for index, digest in enumerate(digests) if digest != digests[0])
+    ranks = channel.ranks[0], channel.ranks[other]
+    shared = channel.share(facts if dist.get_rank() in ranks else None)
+    first, second = shared[0], shared[other]
+    key = next((key for key in first | second if first.get(key) != second.get(key)), None)
+    if key is None:
+        what = f"ranks {ranks[0]} and {ranks[1]} register their parameters in different orders"
+    else:
+        here, there = first.get(key, "absent"), second.get(key, "absent")
+        what = f"{key} is {here} on rank {ranks[0]} but {there} on rank {ranks[1]}"
+    return f"The ranks differ: {what}. Build the same model and pass the same options on every rank."
+
+
+def _shard(plan: Plan, on_meta: set[str], topology: Topology, options: Options) -> None:
+    """Move the model to the device one unit at a time, and give all its units one runtime."""
+    coordinator = coordinator_of(topology.channel)
+    runtime = Runtime(coordinator, BufferPool(topology.accelerator))
+    earlier: dict[HSDPScheduler, list[str]] = {}
+    for module, name in plan.names.items():
+        if (wrapper := wrapper_of(module)) and wrapper.is_member:
+            earlier.setdefault(wrapper.binding.scheduler, []).append(name)
+    for scheduler, names in earlier.items():
+        scheduler.move_to(runtime, "+".join(names))
+    sizes = (local_part(param.original).nbytes for unit in plan.units for param in unit.params)
+    runtime.pool.pinned.expect(sum(sizes) // topology.shard.size)
+    bindings: dict[UnitPlan, UnitBinding] = {}
+    for planned in plan.units:
+        params = {
+            ShardedParam(
+                each.name, each.original, topology, options.cpu_offload, each.name not in on_meta
+            ): each
+            for each in planned.params
+        }
+        coordinator.units_made += 1
+        traits, number = plan.traits(planned), coordinator.units_made
+        unit = Unit(planned.name, number, list(params), traits, options, coordinator, runtime.pool)
+        unit.is_root, planned.params = not bindings, []  # each unit's originals go before the next is moved
+        binding = bindings[planned] = UnitBinding(HSDPScheduler(unit, runtime), topology)
+        for param in unit.params:
+            for module, name in params[param].holders:
+                install_parameter(binding, param, module, name)
+            retire(params.pop(param).original, param)
+        for module in (*planned.members, *planned.submodules):
+            wrap_calls(binding, module, module in planned.members)
+    runtime.pool.pinned.expect(0)
+    for tied in plan.tied_to_earlier:
+        sharded: Any = find_sharded(tied.original) or successor_of(tied.original)
+        for module, name in tied.holders:
+            install_parameter(sharded.scheduler().binding(), sharded, module, name)
+    for module, name in (holder for ignored in plan.ignored for holder in ignored.holders):
+        table_of(module).ignored.add(name)
+    owners = {module: (plan.names[module], bindings[chain[-1]]) for module, chain in plan.chains.items()}
+    broadcast_buffers(owners, on_meta, topology)

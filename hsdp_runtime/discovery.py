@@ -1,4 +1,4 @@
-"""Find a model's repeated blocks by structure. Sharding and recompute share the answer."""
+"""Finds a model's repeated blocks, its embedding and its head by structure, for sharding and recompute."""
 
 import re
 from collections import Counter
@@ -14,6 +14,8 @@ _DEPTH = re.compile(r"layer|block|stage", re.IGNORECASE)
 _BLOCK = re.compile(r"(layer|block)$", re.IGNORECASE)
 _BLOCKS = re.compile(r"(layer|block|stage)s$", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.*?)\d+")
+# A smaller embedding or head gains nothing from collectives of its own.
+_LARGE_NUMEL = 2**18
 
 
 def find_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -23,6 +25,41 @@ def find_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
     # An alias can put a block in a list of its own as well as inside another block.
     found -= {inner for block in found for inner in block.modules() if inner is not block}
     return [(name, module) for name, module in model.named_modules() if module in found]
+
+
+def find_vocabulary_layers(model: nn.Module, layers: list[nn.Module]) -> list[tuple[nn.Module, ...]]:
+    """The largest embedding and the head outside `layers`, if large, each with the modules tied to it."""
+    outside = list(dict.fromkeys(_outside(model, set(layers))))
+    large = [module for module in outside if _matrix_numel(module) >= _LARGE_NUMEL]
+    embedding = max(
+        (each for each in large if isinstance(each, nn.Embedding)), key=_matrix_numel, default=None
+    )
+    if embedding is not None:
+        heads = [each for each in large if getattr(each, "out_features", 0) == embedding.num_embeddings]
+    else:
+        order = list(model.modules())
+        heads = [each for each in large if layers and order.index(each) > order.index(layers[-1])]
+    # Among several heads, ranks may choose different ones, which only the root unit allows.
+    chosen = [each for each in (embedding, heads[0] if len(heads) == 1 else None) if each is not None]
+    tied = (
+        tuple(module for module in model.modules() if any(p is each.weight for p in module.parameters(False)))
+        for each in (chosen if layers else ())
+    )
+    return [modules for modules in dict.fromkeys(tied) if set(large).issuperset(modules)]
+
+
+def _outside(module: nn.Module, layers: set[nn.Module]) -> Iterator[nn.Module]:
+    for _, child in _always_run(module):
+        if child not in layers:
+            yield child
+            yield from _outside(child, layers)
+
+
+def _matrix_numel(module: nn.Module) -> int:
+    """The size of an embedding's or a linear layer's own weight."""
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    is_matrix = isinstance(module, nn.Embedding | nn.Linear)
+    return weight.numel() if is_matrix and weight is not None and not nn.parameter.is_lazy(weight) else 0
 
 
 def _blocks(module: nn.Module, hints: set[str]) -> Iterator[nn.Module]:

@@ -41,6 +41,9 @@ class Options:
     prefetch: int
     grad_scale: float
     cpu_offload: bool
+    #: In bytes.
+    keep_gathered: int
+    ignores_params: bool
 
     def __post_init__(self) -> None:
         for name in ("param_dtype", "reduce_dtype"):

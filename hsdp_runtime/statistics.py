@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from .comm.collectives import ALL_REDUCE, GATHER, REDUCE_SCATTER, Traffic
 from .errors import HSDPError
+from .model import units_in
 from .recompute import LayerStats, layer_stats
-from .scheduler.entrances import schedulers_in
-from .sharding.traffic import ALL_REDUCE, GATHER, REDUCE_SCATTER, Traffic
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def stats(model: nn.Module, reset: bool = False) -> Stats:
     """The totals since `hsdp()`, or since the units' last `reset`. It involves no other rank."""
     if not isinstance(model, nn.Module):
         raise HSDPError(f"stats() takes an nn.Module, not {type(model).__name__}.")
-    records = [scheduler.unit.traffic for scheduler in schedulers_in(model)]
+    records = [unit.traffic for unit in units_in(model)]
     snapshot = Stats({traffic.name: _unit_stats(traffic) for traffic in records}, layer_stats(model))
     if reset:
         for traffic in records:

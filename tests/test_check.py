@@ -16,7 +16,7 @@ from ranks import run_ranks
 
 from hsdp_runtime.__main__ import main
 from hsdp_runtime.check import training
-from hsdp_runtime.comm.collectives import Group
+from hsdp_runtime.comm.collectives import Communicator
 
 
 @pytest.fixture(autouse=True)
@@ -59,14 +59,14 @@ def failures(output):
 
 def plant_in_all_reduce(mocker, fault):
     """Rank 1 calls `fault` before each all-reduce of bfloat16."""
-    healthy = Group.all_reduce
+    healthy = Communicator.all_reduce
 
-    def all_reduce(group, tensor, *rest):
+    def all_reduce(group, transfer, tensor, *rest):
         if group.rank == 1 and tensor.dtype == torch.bfloat16:
             fault(tensor)
-        return healthy(group, tensor, *rest)
+        return healthy(group, transfer, tensor, *rest)
 
-    mocker.patch.object(Group, "all_reduce", all_reduce)
+    mocker.patch.object(Communicator, "all_reduce", all_reduce)
 
 
 def test_everything_passes_on_two_ranks(tmp_path):

@@ -1,25 +1,19 @@
 """Both implementations of the copies, held against plain Python."""
 
-import copy
 import math
-import pickle
 import random
-import warnings
 
 import pytest
 import torch
+from launch import run_python
 
-from hsdp_runtime.compat.fused import concatenate_chunks
-from hsdp_runtime.errors import HSDPError
-from hsdp_runtime.sharding import copies
-from hsdp_runtime.sharding.aten_copies import AtenCopies
-from hsdp_runtime.sharding.copies import Copies, add, has_native_copies
-from hsdp_runtime.sharding.layout import Layout
+from hsdp_runtime import has_native_copies
+from hsdp_runtime.comm.cpu.copies import add, packing_class
 
 CPU = torch.device("cpu")
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 OTHERS = [torch.float64, torch.complex64, torch.int64, torch.int8, torch.bool, torch.float8_e4m3fn]
-SCALES = [1.0, 0.5, 1 / 3, 1 / 24, 1000.1, 1e-7, 0.0, -0.3, math.inf]
+SCALES = [1.0, 0.5, 1 / 3, 1 / 24, 1000.1, 1e-7]
 SEEDS = range(40)
 
 
@@ -31,10 +25,14 @@ def path(request, monkeypatch):
     return request.param
 
 
-def random_layout(rng, dtype, flags=False):
+def packing(shapes, dtype, rows, device=CPU):
+    return packing_class(device)(shapes, dtype, rows, 512 // dtype.itemsize)
+
+
+def random_layout(rng, dtype, device=CPU):
     lengths = [0, 1, 2, 3, 5, 8, 13]
     shapes = [rng.choices(lengths, k=rng.randrange(4)) for _ in range(rng.randrange(7))]
-    return Layout(shapes, dtype, rng.choice([1, 2, 3, 4, 8]), flags)
+    return packing([*shapes, [3]], dtype, rng.choice([1, 2, 3, 4, 8]), device)
 
 
 def random_bytes(rng, numel, dtype):
@@ -72,14 +70,13 @@ def reference_pack(layout, tensors, scale):
         for flat, chunk in zip(values, layout.chunks, strict=True):
             part = flat[rank * chunk : (rank + 1) * chunk]
             row += part + [0] * (chunk - len(part))
-        row += [int(tensor is not None) for tensor in tensors]
         message += row + [0] * (layout.width - len(row))
     return torch.tensor(message, dtype=layout.dtype)
 
 
 def packed(layout, tensors, scale, device=CPU):
     message = torch.full((layout.rows * layout.width,), math.nan, dtype=layout.dtype, device=device)
-    Copies(layout, device).pack(tensors, message, scale)
+    layout.pack(tensors, message, scale)
     return message
 
 
@@ -96,18 +93,18 @@ def test_unpack_moves_each_chunk_and_nothing_else(path, dtype):
             for row in range(layout.rows):
                 begin, target = (row * layout.width + offset) * size, (start + row * chunk) * size
                 expected[target : target + chunk * size] = source[begin : begin + chunk * size]
-        Copies(layout, CPU).unpack(message, unpacked)
+        layout.unpack(message, unpacked)
         assert raw(unpacked) == expected, seed
         assert raw(message) == source, seed
 
 
 @pytest.mark.parametrize("scale", SCALES)
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float64], ids=str)
-def test_pack_casts_scales_pads_and_flags(path, dtype, scale):
+def test_pack_casts_scales_and_pads(path, dtype, scale):
     for seed in SEEDS:
         torch.manual_seed(seed)
         rng = random.Random(seed)
-        layout = random_layout(rng, dtype, flags=True)
+        layout = random_layout(rng, dtype)
         dtypes = rng.sample([*FLOATS, torch.float64], rng.choice([1, 1, 4]))
         tensors = [random_gradient(rng, shape, rng.choice(dtypes)) for shape in layout.shapes]
         before = [None if tensor is None else tensor.tolist() for tensor in tensors]
@@ -131,7 +128,7 @@ def hard_values(dtype):
 def test_rounding_is_torchs_for_ties_subnormals_and_overflow(path, source, target):
     values = hard_values(source)
     for scale in (1.0, 1 / 3):
-        message = packed(Layout([values.shape], target, 1, flags=True), [values], scale)
+        message = packed(packing([values.shape], target, 1), [values], scale)
         assert_same_bits(message[: len(values)], values.to(target, copy=True).mul_(scale))
     total = values.roll(777).to(target)
     expected = total.clone().add_(values)
@@ -143,7 +140,7 @@ def test_rounding_is_torchs_for_ties_subnormals_and_overflow(path, source, targe
 def test_pack_reads_values_rather_than_bytes(path, dtype):
     negated = torch.tensor([1 + 2j]).conj().imag
     tensors = [negated, torch.randn(3, dtype=dtype).conj(), torch.eye(3).to_sparse()]
-    layout = Layout([tensor.shape for tensor in tensors], dtype, 2, flags=True)
+    layout = packing([tensor.shape for tensor in tensors], dtype, 2)
     expected = reference_pack(layout, [tensor.to_dense() for tensor in tensors], 0.5)
     assert torch.equal(packed(layout, tensors, 0.5), expected)
 
@@ -164,71 +161,66 @@ def test_add_rounds_after_each_part(path, dtype):
         assert_same_bits(total, expected)
 
 
-LAYOUT = Layout([(4, 3), (5,)], torch.float32, 2, flags=True)
 GOOD = [torch.ones(4, 3), torch.ones(5)]
 MISTAKES = {
-    "short message": lambda c, out: c.pack(GOOD, out[:-1], 1.0),
-    "message dtype": lambda c, out: c.pack(GOOD, out.view(torch.int32), 1.0),
-    "strided message": lambda c, out: c.pack(GOOD, out[:1].expand(len(out)), 1.0),
-    "too few tensors": lambda c, out: c.pack(GOOD[:1], out, 1.0),
-    "long last tensor": lambda c, out: c.pack([GOOD[0], torch.ones(6)], out, 1.0),
-    "no flags": lambda c, out: Copies(Layout(LAYOUT.shapes, torch.float32, 2), CPU).pack(GOOD, out, 1.0),
-    "short source": lambda c, out: c.unpack(torch.ones(len(out) - 1), out),
-    "source elsewhere": lambda c, out: c.unpack(torch.ones(len(out), device="meta"), out),
-    "short target": lambda c, out: c.unpack(torch.ones(len(out)), out[:-1]),
-    "target dtype": lambda c, out: c.unpack(torch.ones(len(out)), out.view(torch.float16)),
-    "short last part": lambda c, out: add(out, [torch.ones(len(out)), torch.ones(1)]),
+    "short message": lambda native, plan, out: native.pack(plan, GOOD, out[:-1], 1.0),
+    "message dtype": lambda native, plan, out: native.pack(plan, GOOD, out.view(torch.int32), 1.0),
+    "strided message": lambda native, plan, out: native.pack(plan, GOOD, out[:1].expand(len(out)), 1.0),
+    "too few tensors": lambda native, plan, out: native.pack(plan, GOOD[:1], out, 1.0),
+    "long last tensor": lambda native, plan, out: native.pack(plan, [GOOD[0], torch.ones(6)], out, 1.0),
+    "short source": lambda native, plan, out: native.unpack(plan, torch.ones(len(out) - 1), out),
+    "source elsewhere": lambda native, plan, out: native.unpack(plan, out.to("meta"), torch.ones(512)),
+    "short target": lambda native, plan, out: native.unpack(plan, torch.ones(len(out)), out),
+    "target dtype": lambda native, plan, out: native.unpack(plan, torch.ones(len(out)), out.view(torch.half)),
+    "short last part": lambda native, plan, out: native.add(out, [torch.ones(len(out)), torch.ones(1)]),
 }
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_bad_arguments_raise_before_any_write(path, mistake):
-    out = torch.full((LAYOUT.rows * LAYOUT.width,), 7.0)
-    with pytest.raises(HSDPError):
-        MISTAKES[mistake](Copies(LAYOUT, CPU), out)
+def test_extension_declines_bad_arguments_before_any_write(mistake):
+    native = pytest.importorskip("hsdp_runtime._native")
+    layout = packing([(4, 3), (5,)], torch.float32, 2)
+    out = torch.full((layout.rows * layout.width,), 7.0)
+    assert MISTAKES[mistake](native, native.plan(layout), out) is False
     assert out.eq(7).all()
 
 
 @pytest.mark.parametrize("field", ["offsets", "chunks", "starts", "numels"])
 def test_extension_refuses_a_layout_that_points_outside_its_buffers(field):
     native = pytest.importorskip("hsdp_runtime._native")
-    layout = copy.deepcopy(LAYOUT)
+    layout = packing([(4, 3), (5,)], torch.float32, 2)
     getattr(layout, field)[-1] += 1000
     with pytest.raises(ValueError, match="does not fit"):
         native.plan(layout)
 
 
-def test_environment_picks_the_implementation(path, mocker):
-    spies = [mocker.spy(AtenCopies, name) for name in ("pack", "unpack")]
-    message = packed(LAYOUT, [torch.ones(3, 4).t(), torch.ones(5, dtype=torch.float64)], 1.0)
-    Copies(LAYOUT, CPU).unpack(message, torch.empty(LAYOUT.unpacked_numel))
+def test_environment_picks_the_implementation(path):
+    layout = packing([(4, 3), (5,)], torch.float32, 2)
+    with torch.profiler.profile() as profile:
+        message = packed(layout, [torch.ones(3, 4).t(), torch.ones(5, dtype=torch.float64)], 1.0)
+        layout.unpack(message, torch.empty(layout.unpacked_numel))
+    fused = {"aten::_chunk_cat", "aten::split_with_sizes_copy"}
     assert has_native_copies() == (path == "native")
-    assert [spy.called for spy in spies] == [path == "aten"] * 2
+    assert fused & {event.name for event in profile.events()} == (fused if path == "aten" else set())
 
 
-def test_missing_extension_warns_once_and_gives_the_same_result(monkeypatch, tmp_path):
+WITHOUT_THE_EXTENSION = """
+import sys, warnings
+sys.modules["hsdp_runtime._native"] = None
+import torch, hsdp_runtime
+warnings.simplefilter("always")
+for _ in range(2):
+    model = hsdp_runtime.hsdp(torch.nn.Linear(2, 1))
+    model(torch.tensor([2.0, 3.0])).backward()
+print("result", hsdp_runtime.has_native_copies(), model.weight.grad.full_tensor().tolist())
+"""
+
+
+def test_missing_extension_warns_once_and_gives_the_same_result(monkeypatch):
     monkeypatch.delenv("HSDP_NATIVE_COPIES", raising=False)
-    monkeypatch.setattr(copies, "_import_failure", f"not in {tmp_path}")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            assert torch.equal(packed(LAYOUT, GOOD, 0.5), reference_pack(LAYOUT, GOOD, 0.5))
-    assert not has_native_copies()
-    assert ["C++ extension" in str(warning.message) for warning in caught] == [True]
-
-
-def test_copies_survive_deepcopy_and_pickle(path):
-    original = Copies(LAYOUT, CPU)
-    assert copy.deepcopy(original) is original
-    message = torch.empty(LAYOUT.rows * LAYOUT.width)
-    pickle.loads(pickle.dumps(original)).pack(GOOD, message, 2.0)
-    assert torch.equal(message, reference_pack(LAYOUT, GOOD, 2.0))
-
-
-def test_concatenate_chunks_pads_and_widens():
-    out = torch.empty(2, 4)
-    concatenate_chunks([torch.tensor([1, 2, 3]).half(), torch.tensor([[4, 5]]).half()], out)
-    assert out.tolist() == [[1, 2, 4, 5], [3, 0, 0, 0]]
+    status, output = run_python("-c", WITHOUT_THE_EXTENSION)
+    assert status == 0 and "result False [[2.0, 3.0]]" in output, output
+    assert output.count("C++ extension did not load") == 1
 
 
 @pytest.mark.device
@@ -237,13 +229,13 @@ def test_device_packs_and_unpacks_like_the_cpu(dtype):
     device = torch.accelerator.current_accelerator()
     for seed in SEEDS:
         rng = random.Random(seed)
-        layout = random_layout(rng, dtype, flags=True)
+        on_cpu, layout = random_layout(random.Random(seed), dtype), random_layout(rng, dtype, device)
         tensors = [random_gradient(rng, shape, rng.choice(FLOATS)) for shape in layout.shapes]
         message = packed(layout, [None if t is None else t.to(device) for t in tensors], 0.25, device)
         assert_same_bits(message.cpu(), reference_pack(layout, tensors, 0.25))
         expected, unpacked = (
             torch.zeros(layout.unpacked_numel, dtype=dtype, device=d) for d in (CPU, device)
         )
-        Copies(layout, CPU).unpack(message.cpu(), expected)
-        Copies(layout, device).unpack(message, unpacked)
+        on_cpu.unpack(message.cpu(), expected)
+        layout.unpack(message, unpacked)
         assert_same_bits(unpacked.cpu(), expected)

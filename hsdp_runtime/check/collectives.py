@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..comm.collectives import Transfer
 from ..comm.mesh import Topology
-from ..sharding.copies import add
 from .outcome import PASSED, SKIPPED, WRONG, Outcome
 from .site import Site
 from .worker import Check
@@ -59,7 +59,8 @@ def _everyones(site: Site) -> Tensor:
 def _all_gather(site: Site, dtype: torch.dtype) -> Outcome:
     message = torch.zeros(site.size, _ROW, dtype=dtype, device=site.device)
     mine = message[site.rank].copy_(_values(site, site.rank).to(dtype))
-    site.group.all_gather(message.view(-1), mine).wait("an all-gather")
+    site.group.all_gather(transfer := Transfer(), [message.view(-1)], [mine.clone()])
+    transfer.wait("an all-gather")
     return _compare(message.view(-1), _everyones(site).flatten())
 
 
@@ -68,19 +69,21 @@ def _reduce_scatter(site: Site, dtype: torch.dtype) -> Outcome:
     mine = _values(site, site.rank)
     message = torch.cat([mine.roll(row) for row in range(site.size)]).to(dtype).to(site.device)
     total = message.new_zeros(_ROW)
-    site.group.reduce_scatter(total, message, add).wait("a reduce-scatter")
+    site.group.reduce_scatter(transfer := Transfer(), [total], [message])
+    transfer.wait("a reduce-scatter")
+    transfer.finish_sums()
     return _compare(total, _everyones(site).sum(0).roll(site.rank))
 
 
 def _sum(site: Site, dtype: torch.dtype) -> Outcome:
     message = _values(site, site.rank).to(dtype).to(site.device)
-    site.group.all_reduce(message).wait("an all-reduce")
+    site.group.all_reduce(Transfer(), message).wait("an all-reduce")
     return _compare(message, _everyones(site).sum(0))
 
 
 def _maximum(site: Site, dtype: torch.dtype) -> Outcome:
     message = _values(site, site.rank).to(dtype).to(site.device)
-    site.group.all_reduce(message, dist.ReduceOp.MAX).wait("an all-reduce")
+    site.group.all_reduce(Transfer(), message, dist.ReduceOp.MAX).wait("an all-reduce")
     return _compare(message, _everyones(site).amax(0))
 
 

@@ -9,7 +9,7 @@ from importlib import metadata
 
 import torch
 
-from ..sharding.copies import has_native_copies
+from ..comm.cpu.copies import has_native_copies
 from ..statistics import format_table
 from .outcome import BY_SEVERITY, PASSED, SKIPPED, Outcome
 

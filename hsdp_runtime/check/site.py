@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ..comm.collectives import Group, PointToPointGroup
+from ..comm.collectives import Communicator
+from ..comm.cpu.gloo import PointToPointCommunicator
 from ..comm.mesh import Topology, current_device
 from ..errors import HSDPError
 from .peers import is_launched, scoped
@@ -29,7 +30,9 @@ class Site:
         self._meshes: dict[tuple[int, ...], DeviceMesh] = {}
         everyone = self.mesh((self.size,))
         # A device's collectives can be checked even where the host channel does not open.
-        self.group = Topology(everyone).shard if self.device.type == "cpu" else Group(everyone.get_group())
+        self.group = (
+            Topology(everyone).shard if self.device.type == "cpu" else Communicator(everyone.get_group())
+        )
 
     def mesh(self, shape: tuple[int, ...]) -> DeviceMesh:
         """Made once, as each communicator holds device memory."""
@@ -41,7 +44,7 @@ class Site:
     def describe(self) -> str:
         kind = self.device.type
         name = "" if kind == "cpu" else f" ({torch.get_device_module(kind).get_device_name(self.device)})"
-        collectives = "point-to-point" if isinstance(self.group, PointToPointGroup) else "standard"
+        collectives = "point-to-point" if isinstance(self.group, PointToPointCommunicator) else "standard"
         return f"device {kind}{name}, backend {dist.get_backend()}, {collectives} collectives"
 
 

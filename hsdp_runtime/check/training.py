@@ -13,7 +13,7 @@ from torch.optim import AdamW, Optimizer
 
 from ..api import hsdp
 from ..checkpoint.resume import load, save
-from ..module import HSDPModule
+from ..model import HSDPModule
 from ..optim.build import build_optimizer
 from ..optim.clipping import clip_grad_norm_
 from ..optim.swap_config import OptimizerSwapConfig

@@ -14,9 +14,8 @@ from torch import nn
 from ..errors import HSDPError
 from ..huggingface import adapters, models
 from ..huggingface.weight_files import WEIGHTS
-from ..scheduler.entrances import schedulers_in
-from ..scheduler.unsharded import unsharded
-from .model_tensors import ModelTensors, TensorEntry, gathered, listed, on_host
+from ..model import full_tensors, unshard
+from .model_tensors import ModelTensors, listed, on_host
 
 _MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -41,8 +40,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             target.mkdir(parents=True, exist_ok=True)
     state = _collect(tensors, adapters.export_filter(tensors.model))
     # PEFT runs a prompt encoder to save its output. Only rank 0 saves, so all ranks unshard it first.
-    running = [each for module in adapters.prompt_encoders(tensors.model) for each in schedulers_in(module)]
-    with unsharded(running, False), tensors.ranks.fail_together():
+    with unshard(adapters.prompt_encoders(tensors.model)), tensors.ranks.fail_together():
         if tensors.is_first:
             # A write that fails must leave an earlier export as it was.
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as draft:
@@ -61,14 +59,8 @@ def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -
             f"{tensors.action} found no values in {listed(uninitialised)}, built on the meta device. "
             "Call load_pretrained(), load() or init_weights() first."
         )
-    values: dict[TensorEntry | None, torch.Tensor] = {}
-    for unit in dict.fromkeys(entry.sharded.unit() for entry in wanted if entry.sharded):
-        assert unit is not None
-        values |= {
-            entry: on_host(full)
-            for param, full in gathered(unit)
-            if tensors.is_first and (entry := tensors.entry_of(param.param)) in wanted
-        }
+    sharded = full_tensors(entry.sharded for entry in wanted if entry.sharded)
+    values = {tensors.entry_of(param.param): on_host(full) for param, full in sharded if tensors.is_first}
     values |= {entry: entry.read() for entry in wanted if not entry.sharded}
     for key, entry in entries.items():
         if entry in values:

@@ -10,9 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..compat.dcp import EXTRA_STATE, WRAPPER_NAMES, transient_buffer_names
 from ..compat.modules import buffer_table
 from ..errors import HSDPError
-from ..scheduler.entrances import schedulers_in
-from ..scheduler.optimizer_guard import weights_changed
-from ..sharding.param import find_sharded
+from ..model import find_sharded, is_unsharded, uninitialised_tensors, weights_changed
 from .reader import Reader
 from .values import Node, is_tensor
 from .writer import Writer, json_tensor
@@ -34,13 +32,9 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model.module if isinstance(model, DistributedDataParallel) else model
-        for scheduler in schedulers_in(model):
-            unit = scheduler.unit
-            if unit.pinned is not None:
-                raise HSDPError("It works on the shards. Call it outside `with model.unsharded():`.")
-            unit.check()
-            if any(param.blank for param in unit.params):
-                unit.notice_edits()
+        if is_unsharded(model):
+            raise HSDPError("It works on the shards. Call it outside `with model.unsharded():`.")
+        self._uninitialised = set(map(id, uninitialised_tensors(model)))
         named = self._model.named_parameters(remove_duplicate=False)
         self.params = {_plain_name(name): param for name, param in named}
         self._state = self._model.state_dict(keep_vars=True)
@@ -53,17 +47,14 @@ class ModelState:
         }
 
     def save(self, writer: Writer) -> None:
-        schedulers = schedulers_in(self._model)
-        uninitialised = {id(param.param) for each in schedulers for param in each.unit.params if param.blank}
-        uninitialised |= {id(buffer) for each in schedulers for buffer, _ in each.blank_buffers.remaining()}
         for name, key in self._keys.items():
-            if id(self._state[key]) in uninitialised:
+            if id(self._state[key]) in self._uninitialised:
                 raise HSDPError(f"'{name}' was built on the meta device and has no values to save yet.")
         state = {name: writer.encode(self._state[key], f"model.{name}") for name, key in self._keys.items()}
         transient = {
             name: writer.add(buffer, f"model.{name}")
             for name, buffer in self._transient.items()
-            if not (buffer.is_meta or id(buffer) in uninitialised)
+            if not (buffer.is_meta or id(buffer) in self._uninitialised)
         }
         writer.add(json_tensor({"state": state, "transient": transient}), _KEY)
 
@@ -122,7 +113,7 @@ class ModelState:
                     table[name] = replaced[id(buffer)]
         self._model.load_state_dict(state)
         for sharded in filter(None, map(find_sharded, self.params.values())):
-            sharded.blank = False
+            sharded.uninitialised = False
         weights_changed(self.params.values())
 
 

@@ -10,11 +10,17 @@ from torch.distributed.tensor import DTensor
 
 from ..compat.modules import buffer_table, parameter_table, without_compile_wrapper
 from ..errors import HSDPError
-from ..scheduler.entrances import schedulers_in
-from ..scheduler.join import meet
-from ..scheduler.optimizer_guard import weights_changed
-from ..sharding.param import ShardedParam, find_sharded, own_part
-from ..sharding.unit import Unit
+from ..model import (
+    as_parameter,
+    find_sharded,
+    full_tensors,
+    is_unsharded,
+    local_part,
+    meet,
+    topologies_in,
+    uninitialised_tensors,
+    weights_changed,
+)
 from .ranks import ModelRanks
 
 
@@ -25,14 +31,14 @@ class TensorEntry:
         self.name, self.tensor, self._device = name, tensor, device
         self.places: list[tuple[nn.Module, str]] = []
         self.sharded = find_sharded(tensor)
-        self.uninitialised = self.sharded.blank if self.sharded else tensor.is_meta
+        self.uninitialised = tensor.is_meta
         self._value = tensor
 
     def write(self, full: torch.Tensor) -> None:
         """Keep this rank's shard of `full`. An uninitialised tensor counts as such until `commit`."""
         if self.sharded:
             part = (
-                own_part(self.sharded.shard_of(full))
+                local_part(self.sharded.shard_of(full))
                 if self.sharded.parallel_spec
                 else full[self.sharded.rows]
             )
@@ -44,14 +50,11 @@ class TensorEntry:
 
     def read(self) -> torch.Tensor:
         """An unsharded copy on the host. For a sharded tensor, this is a collective."""
-        unit = self.sharded.unit() if self.sharded else None
-        if unit is None:
-            return on_host(self._value)
-        return on_host(next(full for param, full in gathered(unit) if param is self.sharded))
+        return on_host(next(full_tensors([self.sharded]))[1] if self.sharded else self._value)
 
     def commit(self) -> None:
         if self.sharded:
-            self.sharded.blank = False
+            self.sharded.uninitialised = False
             increment_version(self.tensor)
         elif self._value is not self.tensor:
             value = self._value
@@ -61,12 +64,6 @@ class TensorEntry:
                 (parameter_table if name in parameter_table(module) else buffer_table)(module)[name] = value
             self.tensor = self._value = value
         self.uninitialised = False
-
-
-def gathered(unit: Unit) -> Iterator[tuple[ShardedParam, torch.Tensor]]:
-    """All-gather a unit, and yield each parameter with its full value. The values share one buffer."""
-    for param, weight in zip(unit.params, unit.stand_ins(unit.gather_full_precision()), strict=True):
-        yield param, _full_tensor(param.as_parallel(weight)) if param.parallel_spec else weight
 
 
 def _full_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -83,21 +80,11 @@ class ModelTensors:
     def __init__(self, model: nn.Module, action: str) -> None:
         self.model: nn.Module = without_compile_wrapper(model)
         self.action, self.ranks = action, ModelRanks(self.model, action)
-        schedulers = schedulers_in(self.model)
-        for turns in dict.fromkeys(scheduler.runtime.turns for scheduler in schedulers):
-            meet(turns)
-        self.units = [scheduler.unit for scheduler in schedulers]
-        for unit in self.units:
-            unit.check()
-        firsts = self.ranks.all_gather(
-            self.units[0].topology.first_rank if self.units else self.ranks.global_ranks[0]
-        )
+        meet(self.model.parameters())
+        topologies = topologies_in(self.model)
+        firsts = self.ranks.all_gather(topologies[0].first_rank if topologies else self.ranks.global_ranks[0])
         #: Whether this is the mesh's first rank; under tensor parallelism there are several such meshes.
         self.is_first = self.ranks.global_ranks[self.ranks.index] == min(firsts)
-        for scheduler in schedulers:
-            # An edit is reported only once, so the scheduler would miss it. Invalidate its weights here.
-            if scheduler.unit.notice_edits():
-                scheduler.runtime.residency.distrust()
 
         self._entries: dict[int, TensorEntry] = {}
         for prefix, module in self.model.named_modules():
@@ -108,10 +95,9 @@ class ModelTensors:
                             f"{prefix}.{name}" if prefix else name, tensor, self.ranks.device
                         )
                     self._entries[id(tensor)].places.append((module, name))
-        for scheduler in schedulers:
-            for buffer, _ in scheduler.blank_buffers.remaining():
-                if id(buffer) in self._entries:
-                    self._entries[id(buffer)].uninitialised = True
+        for tensor in uninitialised_tensors(self.model):
+            if id(tensor) in self._entries:
+                self._entries[id(tensor)].uninitialised = True
         # A rank with no rows of a parameter cannot see whether the user's own code has written it.
         uninitialised = set().union(
             *self.ranks.all_gather([entry.name for entry in self if entry.uninitialised])
@@ -123,11 +109,10 @@ class ModelTensors:
         return iter(self._entries.values())
 
     def entry_of(self, tensor: Any) -> TensorEntry | None:
-        sharded = getattr(tensor, "sharded", None)  # inside `unsharded()`
-        return self._entries.get(id(sharded.param if sharded else tensor))
+        return self._entries.get(id(as_parameter(tensor)))
 
     def require_shards(self) -> None:
-        if any(unit.pinned is not None for unit in self.units):
+        if is_unsharded(self.model):
             raise HSDPError("It writes the shards, so it cannot run inside unsharded().")
 
     def commit(self, entries: Iterable[TensorEntry]) -> None:

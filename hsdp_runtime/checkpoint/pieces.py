@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from ..compat.dcp import Piece, pieces_cut_first
 from ..compat.tensors import local_of, make_dtensor, make_spec
 from ..errors import HSDPError
-from ..sharding.layout import shard_range
+from ..model import shard_range
 
 
 def _shard_dim(placement: Placement) -> int | None:

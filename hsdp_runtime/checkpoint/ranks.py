@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..comm.host import HostChannel, host_channel
 from ..comm.mesh import current_device
 from ..errors import HSDPError
-from ..scheduler.entrances import schedulers_in
+from ..model import topologies_in
 
 
 class ModelRanks:
@@ -31,8 +31,8 @@ class ModelRanks:
         self.is_coordinator = self.index == 0
         #: Tensor-parallel peers have the same data-parallel rank.
         self.dp_rank = self._rank
-        if schedulers := schedulers_in(model):
-            peers = max((each.unit.topology.channel.ranks for each in schedulers), key=len)
+        if topologies := topologies_in(model):
+            peers = max((each.channel.ranks for each in topologies), key=len)
             self.dp_rank = peers.index(self._rank)
 
     def all_gather(self, data: Any) -> list[Any]:
@@ -70,7 +70,7 @@ def _describe(error: BaseException) -> str:
 def _connect(model: nn.Module, rank: int) -> tuple[HostChannel, torch.device]:
     tensors = [*model.parameters(), *model.buffers()]
     meshes = {id(each.device_mesh): each.device_mesh for each in tensors if isinstance(each, DTensor)}
-    meshes |= {id(each.unit.topology.mesh): each.unit.topology.mesh for each in schedulers_in(model)}
+    meshes |= {id(each.mesh): each.mesh for each in topologies_in(model)}
     if meshes:
         widest = max(meshes.values(), key=lambda mesh: mesh.size())
         ranks = widest.mesh.flatten().tolist()

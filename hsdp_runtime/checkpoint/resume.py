@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..errors import HSDPError
-from ..scheduler.optimizer_guard import require_final_gradients
+from ..model import require_final_gradients
 from .folder import as_path, current_folder, fresh_folder, locked, publish, read_manifest, verify
 from .model_state import ModelState
 from .optimizer_state import as_optimizers, save_optimizers, stage_optimizers

@@ -1,1 +1,1 @@
-"""Collectives and streams: the only package that knows a backend."""
+"""Collectives, streams and the host channel: the only package that knows a backend."""

@@ -1,14 +1,22 @@
 """Streams, events and memory of one device, the same for NPU, CUDA and CPU."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache, cached_property
-from typing import Any
+from functools import cache, cached_property, lru_cache
+from typing import Any, TypeVar
 
 import torch
+
+from ..compat.tensors import storage_id, storage_users
 
 # Each device module has stream and event classes of its own, which must not be mixed with torch's.
 Stream = Any
 Event = Any
+Result = TypeVar("Result")
+
+_ALIGNMENT_BYTES = 512
+# A unit's messages and its unsharded weights differ a little in size, and should serve one another.
+_SLACK = 16
 
 
 class Accelerator:
@@ -24,8 +32,18 @@ class Accelerator:
 
     @cached_property
     def transfer_stream(self) -> Stream:
-        """The one side stream for copies to and from the host; NPUs have only 32 streams in all."""
+        """For swapping activations and optimizer state. NPUs have only 32 streams, so each is made once."""
         return self.module.Stream(self.device) if self.asynchronous else self.module.Stream()
+
+    @cached_property
+    def gather_stream(self) -> "SideStream":
+        """For the copies and casts that come before an all-gather."""
+        return SideStream(self)
+
+    @cached_property
+    def reduce_stream(self) -> "SideStream":
+        """For the casts, sums and copies around the reduction of gradients."""
+        return SideStream(self)
 
     def current_stream(self) -> Stream:
         return self.module.current_stream(self.device)
@@ -51,7 +69,120 @@ class Accelerator:
         return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=self.asynchronous)
 
 
+class SideStream:
+    """Work that overlaps the compute stream. On a CPU it runs at once.
+
+    An allocator hands freed memory straight back to the stream that allocated it. So a tensor from the
+    compute stream that work here uses must stay alive until `join`, which is what `keep` is for.
+    """
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._stream = accelerator.module.Stream(accelerator.device) if accelerator.asynchronous else None
+        self._kept: list[object] = []
+        self._is_busy = False
+
+    def run(self, work: Callable[..., Result], *args: Any) -> Result:
+        """Call `work` on this stream, behind all that the compute stream has been given so far."""
+        if self._stream is None:
+            return work(*args)
+        self._stream.wait_stream(self._accelerator.current_stream())
+        self._is_busy = True
+        with self._accelerator.use(self._stream):
+            return work(*args)
+
+    def keep(self, *tensors: object) -> None:
+        if self._stream is not None:
+            self._kept += tensors
+
+    def join(self) -> None:
+        """Make the compute stream wait for this one."""
+        if self._is_busy:
+            self._accelerator.current_stream().wait_stream(self._stream)
+            self._is_busy, self._kept = False, []
+
+    def synchronize(self) -> None:
+        """Make the host wait for this stream."""
+        if self._stream is not None:
+            self._stream.synchronize()
+
+
+class PinnedArena:
+    """Pinned allocations are rounded up to a power of two, so this cuts buffers out of such blocks."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self.expect(0)
+
+    def expect(self, nbytes: int) -> None:
+        """Start afresh, for buffers of about this many bytes in all. A block lives as long as its buffers."""
+        self.expected = nbytes
+        self._free: list[torch.Tensor] = []
+
+    def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        size = -(-max(numel * dtype.itemsize, 1) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        index = next((index for index, rest in enumerate(self._free) if len(rest) >= size), -1)
+        if index == -1:
+            power = max((size - 1).bit_length(), max(self.expected, 1).bit_length() - 1)
+            self._free.append(self._accelerator.host_empty(2**power, torch.uint8))
+        buffer, self._free[index] = self._free[index][:size], self._free[index][size:]
+        self.expected -= size
+        return buffer.view(dtype)[:numel].data  # `.data` gives it a version counter of its own
+
+
+class BufferPool:
+    """Reuses a model's flat buffers. New ones cost page faults on a CPU, and fragment a device's memory.
+
+    It never holds more than was once in use at one time: a new buffer displaces idle ones of its size.
+    It needs no events either. A buffer comes back only after the compute stream has waited for all work
+    on it, and a side stream starts behind the compute stream.
+    """
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator = accelerator
+        self.pinned = PinnedArena(accelerator)
+        self._idle: list[tuple[int, torch.Tensor]] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BufferPool":
+        return BufferPool(self.accelerator)
+
+    def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        capacity, idle = _capacity(numel), self._idle
+        for index in reversed(range(len(idle))):  # the latest is the likeliest to be in cache
+            size, buffer = idle[index]
+            if buffer.dtype is dtype and numel <= size <= capacity + capacity // _SLACK:
+                del idle[index]
+                break
+        else:
+            wanted = capacity * dtype.itemsize
+            while idle and wanted > 0:
+                wanted -= idle.pop(0)[1].untyped_storage().nbytes()
+            buffer = self.accelerator.empty(capacity, dtype)
+        # A view would keep `buffer` alive and so count as a second user of the storage; `.data` does not.
+        return buffer if buffer.numel() == numel else buffer.as_strided((numel,), (1,)).data
+
+    def give_back(self, buffer: torch.Tensor) -> bool:
+        """Keep a buffer with no work in flight, unless a view of it lives on and needs its bytes."""
+        storage = buffer.untyped_storage()
+        if storage_users(storage_id(buffer)) > 2:  # `buffer` and `storage`
+            return False
+        self._idle.append((storage.nbytes() // buffer.itemsize, buffer))
+        return True
+
+    def end_step(self) -> None:
+        """A device's allocator caches by itself, and the optimizer can use the memory meanwhile."""
+        self.pinned.expect(0)
+        if self.accelerator.asynchronous:
+            self._idle.clear()
+
+
+@lru_cache(maxsize=1024)
+def _capacity(numel: int) -> int:
+    """Rounded up by less than the slack, so that sizes which are close become equal."""
+    step = 2 ** max(0, (numel // _SLACK).bit_length() - 1)
+    return -(-numel // step) * step
+
+
 @cache
 def for_device(device: torch.device) -> Accelerator:
-    """Call this as `accelerator.for_device`: tests put a stand-in device in its place."""
     return Accelerator(device)

@@ -1,150 +1,162 @@
 """Asynchronous collectives on flat buffers, within what HCCL, NCCL and gloo all accept."""
 
-import os
 from collections.abc import Callable, Sequence
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from .accelerator import Accelerator
+from ..compat import distributed as backend
 from .host import HostChannel, waited_in_vain
 
-# torch 2.13 renamed both.
-_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
-_REDUCE_SCATTER = (
-    "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
-)
-_SENT_AS_THEY_ARE = (torch.float32, torch.bfloat16, torch.float16)
-
-Add = Callable[[torch.Tensor, Sequence[torch.Tensor]], None]
+KINDS = GATHER, REDUCE_SCATTER, ALL_REDUCE = "all-gather", "reduce-scatter", "all-reduce"
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Transfer:
-    """Collectives in flight. Their buffers must stay untouched until `wait` returns."""
+    """Collectives in flight. Their buffers must stay alive and untouched until `wait` returns."""
 
-    def __init__(
-        self,
-        works: Sequence[Any] = (),
-        orphans: list[Any] | None = None,
-        then: Callable[[], None] | None = None,
-    ) -> None:
-        self._works, self._orphans, self._then = works, orphans, then
+    __slots__ = ("_orphans", "buffers", "sums", "works")
+
+    def __init__(self, orphans: list[Any] | None = None) -> None:
+        self._orphans = orphans
+        self.works: list[Any] = []
+        self.buffers: list[Any] = []
+        #: What is left to do after `wait`, where the backend only moved the bytes of a reduce-scatter.
+        self.sums: list[Callable[[], object]] = []
 
     def __del__(self) -> None:
         # If a message's buffer dies first, gloo stops reading from that peer for good.
-        if self._works and self._orphans is not None:
-            self._orphans.extend(self._works)
+        if self.works and self._orphans is not None:
+            self._orphans.append((self.works, self.buffers))
 
     def wait(self, what: str) -> None:
         """Make the current stream wait; on a CPU that is the host."""
         # On HCCL a second wait, or a Work kept alive, affects later collectives on the same storage.
-        works, then, self._works, self._then = self._works, self._then, (), None
+        works, self.works = self.works, []
         try:
             for work in works:
                 work.wait()
         except RuntimeError as error:
             raise waited_in_vain(what) from error
-        if then:
-            then()
+        self.buffers = []
+
+    def finish_sums(self) -> None:
+        sums, self.sums = self.sums, []
+        for add in sums:
+            add()
 
 
-class Group:
-    """One dimension of a mesh. With one member it has no collectives to issue."""
+class Communicator:
+    """The ranks along one dimension of a mesh. With one rank, its collectives are copies.
 
-    def __init__(
-        self, process_group: dist.ProcessGroup | None = None, orphans: list[Any] | None = None
-    ) -> None:
-        self._orphans = orphans
+    Each collective takes lists of contiguous tensors, and adds itself to `transfer`.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup | None = None, exchanges: bool = False) -> None:
         self.size = process_group.size() if process_group else 1
         self.rank = process_group.rank() if process_group else 0
         self.process_group: Any = process_group if self.size > 1 else None
+        #: Whether `reduce_scatter` takes messages in a narrower dtype than their sums.
+        self.widens = exchanges or self.size == 1
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Communicator":
         return self
 
-    def all_gather(self, message: torch.Tensor, mine: torch.Tensor) -> Transfer:
-        """Fill `message` with every rank's row. `mine` is either exactly this rank's row of it, or apart."""
-        if message.dtype not in _SENT_AS_THEY_ARE:
-            message, mine = message.view(torch.uint8), mine.view(torch.uint8)
-        return self._issue(getattr(dist, _ALL_GATHER), message, mine)
+    def all_gather(self, transfer: Transfer, outputs: Sequence[Tensor], shards: Sequence[Tensor]) -> None:
+        """Fill each output with every rank's shard."""
+        if self.size == 1:
+            for output, shard in zip(outputs, shards, strict=True):
+                output.copy_(shard)
+            return
+        if shards[0].dtype not in _FLOATS:
+            outputs, shards = ([tensor.view(torch.uint8) for tensor in each] for each in (outputs, shards))
+        self._issue(transfer, backend.all_gather, backend.all_gather_many, outputs, shards)
 
-    def reduce_scatter(self, total: torch.Tensor, message: torch.Tensor, add: Add) -> Transfer:
-        """Sum this rank's row of every rank's `message` into `total`."""
-        return self._issue(getattr(dist, _REDUCE_SCATTER), _real(total), _real(message))
+    def reduce_scatter(
+        self, transfer: Transfer, totals: Sequence[Tensor], messages: Sequence[Tensor]
+    ) -> None:
+        """Sum this rank's row of every rank's message into its total."""
+        if self.size == 1:
+            for total, message in zip(totals, messages, strict=True):
+                total.copy_(message)
+        elif totals[0].dtype is not messages[0].dtype:
+            for total, message in zip(totals, messages, strict=True):
+                self._exchange(transfer, total, message)
+        else:
+            if totals[0].is_complex():
+                totals, messages = [*map(_real, totals)], [*map(_real, messages)]
+            self._issue(transfer, backend.reduce_scatter, backend.reduce_scatter_many, totals, messages)
 
-    def all_reduce(self, tensor: torch.Tensor, operation: Any = dist.ReduceOp.SUM) -> Transfer:
-        return self._issue(dist.all_reduce, _real(tensor), operation) if self.size > 1 else Transfer()
+    def _exchange(self, transfer: Transfer, total: Tensor, message: Tensor) -> None:
+        """An all-to-all in half precision, summed by the receiver, moves half the bytes and casts nothing."""
+        received = torch.empty_like(message)
+        # It only moves bytes, and fp32 is the one dtype that HCCL's documentation lists for it.
+        words = received.view(torch.float32), message.view(torch.float32)
+        transfer.works.append(backend.all_to_all(self.process_group, *words, [], []))
+        transfer.buffers.append(message)
+        transfer.sums.append(
+            partial(torch.sum, received.view(self.size, -1), 0, dtype=total.dtype, out=total)
+        )
 
-    def broadcast(self, tensor: torch.Tensor, what: str) -> None:
-        """Give a contiguous `tensor` the value that the group's first rank has."""
+    def _issue(
+        self, transfer: Transfer, one: Any, many: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> None:
+        transfer.buffers += outputs, inputs
+        if len(inputs) > 1 and not inputs[0].is_cpu:  # NCCL fuses these into one launch; gloo would copy them
+            transfer.works.append(many(self.process_group, outputs, inputs))
+        else:
+            for output, source in zip(outputs, inputs, strict=True):
+                transfer.works.append(one(self.process_group, output, source))
+
+    def all_reduce(self, transfer: Transfer, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Transfer:
+        if self.size > 1:
+            work = dist.all_reduce(_real(tensor), operation, self.process_group, async_op=True)
+            transfer.works.append(work)
+            transfer.buffers.append(tensor)
+        return transfer
+
+    def broadcast(self, tensor: Tensor, what: str) -> None:
+        """Give a contiguous `tensor` the value that the first rank has."""
         if self.size > 1 and tensor.numel():
-            source = dist.get_global_rank(self.process_group, 0)
-            self._issue(dist.broadcast, tensor.view(-1).view(torch.uint8), source).wait(what)
-
-    def _issue(self, collective: Callable[..., Any], *args: Any) -> Transfer:
-        return Transfer([collective(*args, group=self.process_group, async_op=True)], self._orphans)
-
-
-class PointToPointGroup(Group):
-    """gloo's own gather and reduce-scatter copy through temporaries; sends straight into place do not.
-
-    They go over the host channel, whose network thread does not stall them.
-    """
-
-    def __init__(self, process_group: dist.ProcessGroup, channel: HostChannel) -> None:
-        super().__init__(process_group, channel.orphans)
-        self._link = channel.group
-        self._addresses = [channel.ranks.index(rank) for rank in dist.get_process_group_ranks(process_group)]
-
-    def all_gather(self, message: torch.Tensor, mine: torch.Tensor) -> Transfer:
-        rows = message.view(self.size, -1).unbind()
-        works = self._swap([mine] * self.size, [rows[peer] for peer in self._peers()], kind=0)
-        if rows[self.rank].data_ptr() != mine.data_ptr():
-            rows[self.rank].copy_(mine)
-        return Transfer(works, self._orphans)
-
-    def reduce_scatter(self, total: torch.Tensor, message: torch.Tensor, add: Add) -> Transfer:
-        rows = message.view(self.size, -1).unbind()
-        others = [torch.empty_like(total) for _ in range(self.size - 2)]
-        works = self._swap(rows, [total, *others], kind=1)
-        return Transfer(works, self._orphans, lambda: add(total, [*others, rows[self.rank]]))
-
-    def _peers(self) -> list[int]:
-        return [(self.rank + step) % self.size for step in range(1, self.size)]
-
-    def _swap(
-        self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor], kind: int
-    ) -> list[Any]:
-        # gloo aborts the process on a message of the wrong size, so the size is part of the tag.
-        tag = 2**30 + 2 * (incoming[0].nbytes % (2**29 - 3)) + kind
-        link, addresses, peers = self._link, self._addresses, self._peers()
-        try:
-            works = [
-                link.recv([into], addresses[peer], tag) for peer, into in zip(peers, incoming, strict=True)
-            ]
-            return works + [link.send([outgoing[peer]], addresses[peer], tag) for peer in peers]
-        except RuntimeError as error:
-            return [_Refused(error)]
+            source, transfer = dist.get_global_rank(self.process_group, 0), Transfer()
+            raw = tensor.view(-1).view(torch.uint8)
+            transfer.works.append(dist.broadcast(raw, source, self.process_group, async_op=True))
+            transfer.wait(what)
 
 
-class _Refused:
-    """A connection that is already closed fails at once. The wait can say which unit it was for."""
-
-    def __init__(self, error: RuntimeError) -> None:
-        self._error = error
-
-    def wait(self) -> None:
-        raise self._error
-
-
-def group_for(process_group: dist.ProcessGroup, device: Accelerator, channel: HostChannel) -> Group:
-    standard = os.environ.get("HSDP_STANDARD_COLLECTIVES", "0") not in ("", "0")
-    on_gloo = not device.asynchronous and "gloo" in dist.get_backend_config(process_group)
-    if on_gloo and not standard:
-        return PointToPointGroup(process_group, channel)
-    return Group(process_group, channel.orphans)
-
-
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
+
+
+class Traffic:
+    """A unit's record of its collectives: counted for `stats`, and logged for the ranks to compare."""
+
+    def __init__(self, name: str, unit_id: int, channel: HostChannel) -> None:
+        self._unit_id, self._channel = unit_id, channel
+        self.rename(name)
+        self.reset()
+
+    def rename(self, name: str) -> None:
+        self.name = name
+        self._labels = {kind: f"the {kind} of '{name}'" for kind in KINDS}
+
+    def reset(self) -> None:
+        self.counts = dict.fromkeys(KINDS, 0)
+        self.bytes = dict.fromkeys(KINDS, 0)
+        self.wait_seconds = 0.0
+        self.peak_resident_bytes = 0
+
+    def issued(self, kind: str, message_bytes: int, contents: int = 0) -> None:
+        """`contents` tells apart the messages of one unit that carry different parameters."""
+        self.counts[kind] += 1
+        self.bytes[kind] += message_bytes
+        self._channel.log(self._labels[kind], len(KINDS) * self._unit_id + KINDS.index(kind) + contents)
+
+    def wait(self, kind: str, transfer: Transfer) -> None:
+        start = perf_counter()
+        transfer.wait(self._labels[kind])
+        self.wait_seconds += perf_counter() - start

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ JOIN_REMEDY = (
     "Ranks must run the same units in the same order; where they differ on purpose, "
     "wrap forward and backward in `with model.join():` on every rank."
 )
-_VALUES = 3
+_VALUES = 4
 _REMEMBERED_COLLECTIVES = 4096
 
 
@@ -41,9 +42,9 @@ class HostChannel:
 
     def __init__(self, ranks: Sequence[int], group: Any) -> None:
         self.ranks, self.group = list(ranks), group
-        self.units_made = 0
-        #: Kept here for the scheduler, whose `join()` covers every model on these ranks.
-        self.turns: Any = None
+        self.host_names: dict[int, str] = {}
+        #: The scheduler keeps here what all models on these ranks share.
+        self.coordinator: Any = None
         #: Collectives in flight whose owner is gone, such as a model deleted after a failed backward.
         self.orphans: list[Any] = []
         self._unmatched: list[Any] = []
@@ -96,10 +97,13 @@ class HostChannel:
         self._logged += 1
         self._digest = (self._digest * 1_000_003 + code) % (2**61 - 1)
 
-    def compare_logs(self) -> None:
-        """Raise on every rank unless all have issued the same collectives since the last comparison."""
+    def compare_logs(self, flags: list[int]) -> list[int]:
+        """Raise on every rank unless all have issued the same collectives since the last comparison.
+
+        Returns each of `flags` as set if any rank has set it. That is free if one rank has set them all.
+        """
         try:
-            ((low, high),) = self.extremes(Topic.ENDING_BACKWARD, self._digest)
+            (low, high), (_, is_complete) = self.extremes(Topic.ENDING_BACKWARD, self._digest, all(flags))
             if low != high:
                 logs = self.share([self._logged - len(self._log), list(self._log)])
                 raise HSDPError(
@@ -107,10 +111,13 @@ class HostChannel:
                     f"{self._first_difference(logs)}. {JOIN_REMEDY}"
                 )
             while self.orphans:  # every rank has issued these, so they end
-                self.orphans.pop(0).wait()
+                works, _buffers = self.orphans.pop(0)
+                for work in works:
+                    work.wait()
         finally:
             self._log.clear()
             self._logged = self._digest = 0
+        return [True] * len(flags) if is_complete else self.maximum(flags, Topic.ENDING_BACKWARD)
 
     def give_up_on_orphans(self) -> None:
         """After a mismatch they may never end, so they are kept alive but not waited for."""
@@ -178,7 +185,9 @@ def host_channel(ranks: Sequence[int], like: dist.ProcessGroup, device: torch.de
             name = f"hsdp/{members[0]}/{zlib.crc32(repr(members).encode())}"
             with _new_threads_give_way():
                 group = open_host_group(name, members.index(dist.get_rank()), len(members), like, device)
-        known[members] = HostChannel(members, group)
+        channel = known[members] = HostChannel(members, group)
+        if group is not None:
+            channel.host_names = dict(zip(members, channel.share(socket.gethostname()), strict=True))
     return known[members]
 
 

@@ -1,4 +1,4 @@
-"""From a `DeviceMesh`, or none, to the groups and the device that the runtime works with."""
+"""From a `DeviceMesh`, or none, to the communicators and the device that the runtime works with."""
 
 import os
 from typing import Any
@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..errors import HSDPError
 from . import accelerator
-from .collectives import Group, group_for
+from .collectives import Communicator
+from .cpu.gloo import PointToPointCommunicator
 from .host import host_channel
 
 
@@ -39,8 +40,22 @@ class Topology:
         ranks = mesh.mesh.flatten().tolist()
         self.first_rank: int = ranks[0]
         self.channel = host_channel(ranks, groups[-1], self.device)
-        self.shard = group_for(groups[-1], self.accelerator, self.channel)
-        self.replicate = Group(groups[0] if mesh.ndim == 2 else None, self.channel.orphans)
+        self.shard = self._fastest_communicator(groups[-1])
+        self.replicate = Communicator(groups[0] if mesh.ndim == 2 else None)
+
+    def _fastest_communicator(self, group: dist.ProcessGroup) -> Communicator:
+        if group.size() == 1 or os.environ.get("HSDP_STANDARD_COLLECTIVES", "0") not in ("", "0"):
+            return Communicator(group)
+        if not self.accelerator.asynchronous:
+            on_gloo = "gloo" in dist.get_backend_config(group)
+            return PointToPointCommunicator(group, self.channel) if on_gloo else Communicator(group)
+        # Between nodes, an all-to-all is slower than a reduce-scatter of twice the bytes.
+        shard_groups = self.mesh.mesh.view(-1, group.size()).tolist()
+        return Communicator(group, all(len({*map(self._node_of, ranks)}) == 1 for ranks in shard_groups))
+
+    def _node_of(self, rank: int) -> object:
+        # The ranks of a fake group run nowhere, so they are taken to fill nodes like this one.
+        return self.channel.host_names.get(rank) or rank // self.accelerator.module.device_count()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Topology":
         memo[id(self.mesh)] = self.mesh

@@ -1,11 +1,16 @@
-"""The state of autograd's engine."""
+"""The state of autograd's engine, and of the modes that the user's code runs under."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
+from torch.autograd import profiler
+from torch.utils._python_dispatch import _disable_current_modes
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 HookTable = Callable[[torch.Tensor], dict[int, Callable[..., Any]] | None]
 _CLAIMED = "hsdp_runtime.claimed"
@@ -18,6 +23,35 @@ backward_serves_all_leaves: Callable[[], bool] = torch.autograd._is_checkpoint_v
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+count_modes = torch._C._len_torch_dispatch_stack
+_in_inference_mode = torch.is_inference_mode_enabled
+
+
+def internal(label: str | None = None) -> Callable[[Method], Method]:
+    """Run a method unseen by dispatch modes, such as selective checkpointing's, and outside inference mode.
+
+    With a `label`, it shows in the profiler as `hsdp::<label> <self.name>`.
+    """
+
+    def decorate(method: Method) -> Method:
+        @wraps(method)
+        def run(self: Any, *args: Any) -> Any:
+            profiled = label and profiler._is_profiler_enabled
+            if not (profiled or count_modes() or _in_inference_mode()):
+                return method(self, *args)
+            with ExitStack() as stack:
+                if count_modes():
+                    stack.enter_context(_disable_current_modes())
+                if _in_inference_mode():
+                    # Buffers outlive the call, and an inference tensor could not be written later.
+                    stack.enter_context(torch.inference_mode(False))
+                if profiled:
+                    stack.enter_context(profiler.record_function(f"hsdp::{label} {self.name}"))
+                return method(self, *args)
+
+        return cast(Method, run)
+
+    return decorate
 
 
 def in_backward() -> bool:

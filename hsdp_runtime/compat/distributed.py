@@ -8,6 +8,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+# The functions of `torch.distributed` check their arguments anew in every call, which triples the host's
+# cost. These methods take the group first, and return at once with a `Work`.
+_Methods: Any = dist.ProcessGroup
+all_gather, all_gather_many = _Methods._allgather_base, _Methods.allgather_into_tensor_coalesced
+reduce_scatter, reduce_scatter_many = _Methods._reduce_scatter_base, _Methods.reduce_scatter_tensor_coalesced
+all_to_all = _Methods.alltoall_base
+
 
 def open_host_group(name: str, rank: int, size: int, like: dist.ProcessGroup, device: torch.device) -> Any:
     """A gloo group with the timeout of `like`, which only its members have to open.

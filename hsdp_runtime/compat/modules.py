@@ -1,7 +1,5 @@
 """The inside of an `nn.Module`."""
 
-from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -20,11 +18,6 @@ def show_call_to_compiler(module: nn.Module) -> None:
     """Older compilers skip an instance's own `CALL`, unless the module's `__call__` is not the usual one."""
     if TorchVersion(torch.__version__) < "2.13" and type(module).__call__ is nn.Module.__call__:
         module.__dict__["__call__"] = module.__dict__[CALL].__call__
-
-
-def plain_call(module: nn.Module) -> Callable[..., Any]:
-    """What runs the module's hooks and `forward`, whatever the instance has in `CALL`."""
-    return MethodType(type(module)._call_impl, module)
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Version counters, storages and the inside of a DTensor."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 
 import torch
@@ -19,16 +20,24 @@ local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")
 spec_of: Callable[[torch.Tensor], Spec] = attrgetter("_spec")
 #: Equal for tensors that share memory. Raises for tensors that have no storage, such as sparse ones.
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+#: How many tensors and storage objects refer to the memory with this `storage_id`.
+storage_users: Callable[[int], int] = torch._C._storage_Use_Count
+#: Wraps a local tensor as it is. `from_local` is far slower, and moves an offloaded shard to the device.
+make_dtensor: Callable[[torch.Tensor, Spec], DTensor] = partial(DTensor.__new__, DTensor, requires_grad=False)
+#: `(tensors, 0, count, out=matrix)` pads dimension 0 of each tensor to `count` equal chunks, and fills row r
+#: with every r-th chunk. NPUs do not check that the tensors are contiguous, of one dtype and not empty.
+concatenate_chunks = torch._chunk_cat
 
 # Pickling and deepcopy know a wrapper by its null pointer, to which torch adds the local tensor's storage
 # offset. They would fail on every view into a flat buffer: swapped state, shards and gradients.
 DTensor.data_ptr = lambda self: 0  # type: ignore[method-assign]
 
 
-def shares_storage(tensor: torch.Tensor) -> bool:
-    """Whether any other tensor refers to `tensor`'s memory."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage`
+def has_private_format(tensor: torch.Tensor) -> bool:
+    """Whether an NPU holds `tensor` in a tiled layout, so that its bytes are not its elements in order."""
+    nchw, nd, ncdhw = 0, 2, 30
+    is_known = tensor.device.type == "npu" and hasattr(torch.ops.npu, "get_npu_format")
+    return is_known and torch.ops.npu.get_npu_format(tensor) not in (nchw, nd, ncdhw)
 
 
 def make_spec(
@@ -36,11 +45,6 @@ def make_spec(
 ) -> Spec:
     stride = torch.empty(shape, device="meta").stride()
     return DTensorSpec(mesh, tuple(placements), TensorMeta(shape, stride, dtype))
-
-
-def make_dtensor(local: torch.Tensor, spec: Spec) -> DTensor:
-    """Wrap `local` as it is. `from_local` is far slower, and moves an offloaded shard to the device."""
-    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
 
 
 def set_local(tensor: DTensor, local: torch.Tensor, spec: Spec) -> None:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from ..api import hsdp
 from ..errors import HSDPError
-from ..module import HSDPModule
+from ..model import HSDPModule
 from ..optim.build import build_optimizer
 from .reader import read_yaml
 from .sections import CheckpointSection, Document, OptimizerSection, PrecisionSection, ShardingSection

@@ -12,7 +12,7 @@ from torch import nn
 from ..checkpoint.model_tensors import ModelTensors, TensorEntry
 from ..compat.modules import CALL, buffer_table, parameter_table, set_buffer_table, set_parameter_table
 from ..errors import HSDPError
-from ..sharding.poison import lacks_values, poison
+from ..model import lacks_values, poison
 
 
 class InitContext:

@@ -17,9 +17,8 @@ from ..checkpoint.ranks import ModelRanks
 from ..checkpoint.resume import load, save
 from ..errors import HSDPError
 from ..init.pretrained import load_pretrained
-from ..module import HSDPModule
+from ..model import HSDPModule, topologies_in
 from ..optim.clipping import clip_grad_norm_
-from ..scheduler.entrances import schedulers_in
 
 __all__ = ["HSDPSeq2SeqTrainer", "HSDPTrainer"]
 
@@ -40,7 +39,7 @@ class HSDPTrainer(Trainer):
             raise HSDPError(
                 "The model is already sharded. Turn off FSDP and DeepSpeed, and start one process a device."
             )
-        ranks = schedulers_in(self.model)[0].unit.topology.size
+        ranks = topologies_in(self.model)[0].size
         if ranks != self.args.world_size:
             raise HSDPError(
                 f"The model's mesh has {ranks} ranks, but Trainer feeds {self.args.world_size}. "

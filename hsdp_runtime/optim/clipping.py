@@ -7,13 +7,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from ..comm.collectives import Group
+from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import current_device
 from ..compat.optimizers import assign_grad
 from ..compat.tensors import local_of, norms_of, scale_all, storage_id
 from ..errors import HSDPError
-from ..scheduler.optimizer_guard import require_final_gradients
-from ..sharding.stand_in import GatheredWeight
+from ..model import as_parameter, ignores_params, require_final_gradients
 
 
 @torch.no_grad()
@@ -24,30 +23,31 @@ def clip_grad_norm_(
 
     The result is a plain tensor, equal on every rank. Call this on all ranks.
     """
-    max_norm, order = float(max_norm), float(norm_type)
+    try:
+        max_norm, order = float(max_norm), float(norm_type)
+    except (TypeError, ValueError):
+        order = math.nan
     if not order > 0 or not max_norm >= 0:
         raise HSDPError(
-            f"clip_grad_norm_ needs norm_type > 0 and max_norm >= 0, not {norm_type} and {max_norm}."
+            f"clip_grad_norm_ needs norm_type > 0 and max_norm >= 0, not {norm_type!r} and {max_norm!r}."
         )
     given = [parameters] if isinstance(parameters, torch.Tensor) else parameters
-    params = {id(param): param for param in map(_shard, given)}.values()
+    params = {id(param): param for param in map(as_parameter, given)}.values()
     require_final_gradients(params, "clip_grad_norm_()")
-    by_split = _group_by_split(param for param in params if param.grad is not None)
+    with_grads = (param for param in params if param.grad is not None)
+    by_split = _group_by_split(with_grads)
     by_split = {split: _merge_neighbours(grads) for split, grads in by_split.items()}
-    if not by_split:
-        return torch.tensor(0.0)
-
     norms = [_norm(grads, groups, device, order) for (groups, device), grads in by_split.items()]
+    norms = norms or [torch.tensor(0.0)]
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
+    # The gradients of ignored parameters may differ between ranks, which must still scale their shards alike.
+    if topology := ignores_params(params):
+        total = _norm([total], tuple(topology.mesh.get_all_groups()), topology.device, math.inf)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for grads in by_split.values():
         for device in {grad.device for grad in grads}:
             scale_all([grad for grad in grads if grad.device == device], factor.to(device))
     return total
-
-
-def _shard(param: torch.Tensor) -> torch.Tensor:
-    return param.sharded.param if isinstance(param, GatheredWeight) else param
 
 
 Split = tuple[tuple[dist.ProcessGroup, ...], torch.device]
@@ -122,7 +122,7 @@ def _norm(
         else norm.pow(order).view(1)
     )
     for group in groups:
-        Group(group).all_reduce(message, dist.ReduceOp.MAX if is_maximum else dist.ReduceOp.SUM).wait(
-            "the gradient norm"
-        )
+        Communicator(group).all_reduce(
+            Transfer(), message, dist.ReduceOp.MAX if is_maximum else dist.ReduceOp.SUM
+        ).wait("the gradient norm")
     return message[0].masked_fill(message[1] > 0, math.nan) if is_maximum else message[0].pow(1 / order)

@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from ..scheduler.entrances import schedulers_in
-from ..scheduler.optimizer_guard import successor_of
+from ..model import successor_of, topologies_in
 from .elementwise import COUNTERS, SWAPPABLE
 from .layout_facts import Layout, optimizers_in, snapshot_training_layout, tensor_layout
 
@@ -53,7 +52,7 @@ class LayoutFinding:
 def validate_optimizer_layout(model: nn.Module, optimizer: Any) -> list[LayoutFinding]:
     """The faults on this rank, or an empty list. The call neither communicates nor changes anything."""
     parameters = snapshot_training_layout(model, optimizer)["parameters"]
-    is_sharded = bool(schedulers_in(model))
+    is_sharded = bool(topologies_in(model))
     findings = list(_stale_parameters(optimizer))
     for name, layouts in parameters.items():
         expected = layouts["parameter"]

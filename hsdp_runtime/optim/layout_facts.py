@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement
 from torch.optim import Optimizer
 
 from ..errors import HSDPError
-from ..sharding.param import own_part
+from ..model import local_part
 from .optimizer import ShardedOptimizer
 
 SCHEMA_VERSION = 1
@@ -22,7 +22,7 @@ def tensor_layout(tensor: torch.Tensor) -> Layout:
     """The global and local shape, dtype, device, mesh and placements of a tensor or DTensor."""
     if not isinstance(tensor, torch.Tensor):
         raise HSDPError(f"tensor_layout() takes a tensor, not {type(tensor).__name__}.")
-    local = own_part(tensor)
+    local = local_part(tensor)
     layout: Layout = {
         "is_dtensor": isinstance(tensor, DTensor),
         "shape": list(tensor.shape),

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from ..compat.autograd import accumulation_hooks
 from ..compat.optimizers import allow_wide_grad, assign_grad
 from ..compat.tensors import make_dtensor, make_spec, spec_of
-from ..sharding.param import find_sharded, own_part
+from ..model import find_sharded, local_part
 
 HALF = (torch.bfloat16, torch.float16)
 
@@ -28,7 +28,7 @@ def laid_out_like(param: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
 def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """A value that is equal for two tensors when their local parts cover the same elements."""
     split = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
-    return tensor.shape, own_part(tensor).shape, split
+    return tensor.shape, local_part(tensor).shape, split
 
 
 def main_copy_of(param: torch.Tensor) -> torch.Tensor:
@@ -36,7 +36,7 @@ def main_copy_of(param: torch.Tensor) -> torch.Tensor:
     main = getattr(param, "main_param", None)
     if main is not None and layout_of(main) == layout_of(param) and main.device == param.device:
         return main
-    return laid_out_like(param, own_part(param).detach().float())
+    return laid_out_like(param, local_part(param).detach().float())
 
 
 def apply_weight_edits(main: torch.Tensor, weights: torch.Tensor) -> None:

@@ -13,8 +13,7 @@ from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 from ..compat.optimizers import run_load_post_hooks, run_load_pre_hooks, step_without_hooks
-from ..scheduler.optimizer_guard import require_final_gradients, weights_changed
-from ..sharding.param import own_part
+from ..model import local_part, require_final_gradients, weights_changed
 from .elementwise import COUNTERS, swappable_keys
 from .kernels import step_elementwise
 from .loading import MAIN_KEY, check_kind, match_states
@@ -218,7 +217,7 @@ class ShardedOptimizer(Optimizer):
         self._take_settings()
         self._take_state(entries)
         for entry in entries:
-            entry.load_main(own_part(mains[entry]))
+            entry.load_main(local_part(mains[entry]))
             if tensors[entry]:
                 self.state[entry.param].update(tensors[entry])
         if self._swap:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from ..comm.collectives import Group
+from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import current_device
 from ..compat.optimizers import after_unscaling_dtensors
 
@@ -26,5 +26,5 @@ def _all_reduce_flag(grads: list[torch.Tensor], overflowed: torch.Tensor) -> Non
     groups = {group: mesh.device_type for mesh in meshes.values() for group in mesh.get_all_groups()}
     for group, device_type in groups.items():
         message = overflowed.to(current_device(device_type), copy=True).view(1)
-        Group(group).all_reduce(message, dist.ReduceOp.MAX).wait("the overflow flag")
+        Communicator(group).all_reduce(Transfer(), message, dist.ReduceOp.MAX).wait("the overflow flag")
         overflowed.copy_(message.view_as(overflowed))

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..compat.tensors import local_of, spec_of
 from ..errors import HSDPError
-from ..sharding.param import find_sharded, own_part
+from ..model import find_sharded, local_part
 from . import main_param
 from .elementwise import COUNTERS
 
@@ -26,8 +26,7 @@ class ParamEntry:
         self.param = param
         self.sharded = find_sharded(param)
         self.name = self.sharded.name if self.sharded else name
-        unit = self.sharded and self.sharded.unit()
-        self.offloaded = bool(unit and unit.options.cpu_offload)
+        self.offloaded = bool(self.sharded and self.sharded.on_host)
         #: Whether `target`, its gradient and its state are the local tensors of DTensors.
         self.is_local = elementwise and isinstance(param, DTensor)
         self._elementwise = elementwise
@@ -40,7 +39,7 @@ class ParamEntry:
     def _weights(self) -> torch.Tensor:
         if self.sharded:
             self.sharded.check()
-        return own_part(self.param).detach()
+        return local_part(self.param).detach()
 
     def _make_main(self, even_if_frozen: bool = False) -> bool:
         """Make the fp32 main copy if it is due, and return whether it was made now.
@@ -71,17 +70,17 @@ class ParamEntry:
         if self._wants_main and self._make_main():
             self.attach()
         if self.main is not None:
-            main_param.apply_weight_edits(own_part(self.main), self._weights())
+            main_param.apply_weight_edits(local_part(self.main), self._weights())
 
     def load_main(self, local: torch.Tensor | None) -> None:
         if self._wants_main and self._make_main(even_if_frozen=local is not None):
             self.attach()
         if self.main is not None:
-            own_part(self.main).copy_(self._weights() if local is None else local)
+            local_part(self.main).copy_(self._weights() if local is None else local)
 
     def update_weights(self) -> None:
         if self.main is not None:
-            self._weights().copy_(own_part(self.main))
+            self._weights().copy_(local_part(self.main))
 
     def set_target_grad(self) -> None:
         param, grad = self.param, self.param.grad
@@ -125,4 +124,4 @@ class ParamEntry:
     def copy_of_state(self, key: object, value: torch.Tensor) -> torch.Tensor:
         """A copy of loaded state on the target's device, so that a step never writes the caller's tensor."""
         local = torch.empty_like(self.target, dtype=self.state_dtype)
-        return self.outer_value(key, local.copy_(own_part(value)))
+        return self.outer_value(key, local.copy_(local_part(value)))

@@ -8,7 +8,7 @@ import torch
 
 from ..comm import accelerator
 from ..comm.accelerator import Accelerator, Event
-from ..sharding.param import own_part
+from ..model import local_part
 from .param_entry import ParamEntry, State
 from .partition import Partition, SwappedKeys, split_evenly
 from .swap_config import OptimizerSwapConfig
@@ -83,8 +83,8 @@ def _move_to_host(partition: Partition, states: States) -> None:
     for entry, host_views in partition.host_views.items():
         for key in _present(partition, entry, states):
             state, view = states[entry.param], host_views[key].tensor
-            if own_part(state[key]) is not view:
-                state[key] = entry.outer_value(key, view.copy_(own_part(state[key])))
+            if local_part(state[key]) is not view:
+                state[key] = entry.outer_value(key, view.copy_(local_part(state[key])))
 
 
 class _DevicePartition:

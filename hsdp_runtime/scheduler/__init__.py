@@ -1,1 +1,1 @@
-"""When things happen: hooks, prefetch, the end of backward and join."""
+"""When things happen: which unit is unsharded or reduced next. It knows neither modules nor meshes."""

@@ -1,15 +1,68 @@
-"""One model's passage through a backward: which calls are open, and what is left to do at the end."""
+"""A model's way through backward: the calls that it has to visit, and the node that ends each of them."""
 
+from collections import Counter
 from collections.abc import Callable
+from itertools import compress
+from math import inf
+from operator import attrgetter
+from typing import Any
 from weakref import ref
 
-from ..compat.autograd import after_backward, backward_id, backward_serves_all_leaves
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from ..compat import autograd
+from ..compat.autograd import backward_id, backward_serves_all_leaves
 from ..errors import HSDPError
-from ..sharding.unit import Unit
-from .order import Call
+from ..params.hooks import run_gradient_hooks, shield_hooks
+from ..params.param import ShardedParam
+from .coordinator import Coordinator
 from .reducer import Reducer
-from .residency import Residency
-from .turns import Turns
+from .residency import Phase, ResidencyManager, Unit
+
+_requires_grad = attrgetter("requires_grad")
+
+
+class Call:
+    """One use of a unit's weights. Several can be alive at once, so state lives here and not on the unit.
+
+    `start` and `end` are ticks of the runtime's clock. Autograd runs nodes latest first, so once backward
+    is at some tick, every call that started later is done.
+    """
+
+    __slots__ = ("borrowed", "end", "opened_in", "phase", "previous", "replayed_in", "start", "unit", "until")
+
+    def __init__(self, unit: Unit, start: float, borrowed: bool) -> None:
+        self.unit, self.start, self.end = unit, start, inf
+        #: The call stays open until backward is back at this tick. Calls that share a reduction share it.
+        self.until = start
+        #: The id of the backward that replays this call.
+        self.replayed_in = backward_id()
+        self.phase = Phase.FORWARD if self.replayed_in == -1 else Phase.REPLAY
+        #: The weights were read from outside the unit's own call.
+        self.borrowed = borrowed
+        #: The call that ended before this one, among those that backward will visit.
+        self.previous: Call | None = None
+        #: The serial number of the last backward that opened it.
+        self.opened_in = -1
+
+    def next_in_backward(self, count: int) -> list[Unit]:
+        """The next other units whose weights backward needs."""
+        units: list[Unit] = []
+        call = self.previous
+        while call is not None and len(units) < count:
+            unit = call.unit
+            if unit.params and unit.traits.backward_reads_weights and unit not in units[-1:]:
+                units.append(unit)
+            call = call.previous
+        return units
+
+    def find(self, unit: Unit) -> "Call | None":
+        """The latest call of `unit` up to this one."""
+        call: Call | None = self
+        while call is not None and call.unit is not unit:
+            call = call.previous
+        return call
 
 
 class Backward:
@@ -19,18 +72,22 @@ class Backward:
     when an earlier one opens, which keeps the order of collectives the same on every rank.
     """
 
-    def __init__(self, residency: Residency, reducer: Reducer, turns: Turns) -> None:
-        self._residency, self._reducer, self._turns = residency, reducer, turns
+    def __init__(self, residency: ResidencyManager, reducer: Reducer, coordinator: Coordinator) -> None:
+        self._residency, self.reducer, self._coordinator = residency, reducer, coordinator
         #: The last call of the latest forward, from which a replay finds the call that it repeats.
         self.last_call: Call | None = None
+        #: How many calls of each unit have had a forward but no backward in this step.
+        self.awaited: Counter[Unit] = Counter()
+        #: Counts the outermost backwards.
+        self.serial = 0
         self._cursor: Call | None = None
         #: The call that this backward has moved on to last.
         self._reached: Call | None = None
+        #: Each open call, with the id of the backward that opened it.
         self._open: dict[Call, int] = {}
         self._on_close: dict[Call, Callable[[], None]] = {}
-        self._owing: set[Unit] = set()
+        self._must_reduce: set[Unit] = set()
         self._trains = False
-        self._serial = 0
         self._running: set[int] = set()
         # The engine drops its callbacks when a backward fails, which is how a failure shows here.
         self._outermost: ref[Callable[[], None]] | None = None
@@ -47,19 +104,23 @@ class Backward:
         def ended() -> None:
             if outermost:
                 self._visit_idle_calls(-1)
-            self._running -= self._running if outermost else {task}  # a nested one may have failed
-            self._close([call for call, opened_in in self._open.items() if outermost or opened_in == task])
-            if outermost:
+                self._running.clear()  # a nested one may have failed
+                self._close(list(self._open))
                 self._finish()
+            else:
+                self._running.discard(task)
+                self._close(
+                    [call for call, by in self._open.items() if by == task and call.until == call.start]
+                )
 
         if outermost:
-            self._serial += 1
+            self.serial += 1
             self._outermost, self._cursor, self._reached = ref(ended), self.last_call, None
             # A plain backward ends an accumulation even if it reaches no trainable weight.
             self._trains = backward_serves_all_leaves()
-            self._reducer.notice_zero_grad()
+            self.reducer.notice_zero_grad()
         self._running.add(task)
-        after_backward(ended)
+        autograd.after_backward(ended)
 
     def is_open(self, unit: Unit) -> bool:
         return unit in [call.unit for call in self._open]
@@ -73,40 +134,40 @@ class Backward:
         """An output may be an older tensor passed through, whose turn comes long after the call is done."""
         if backward_id() != call.replayed_in:  # only a backward nested in the replay runs the replay's nodes
             self.enter()
-            if call.begun_in != self._serial:
-                self.begin(call)
+            if call.opened_in != self.serial:
+                self.open(call)
 
-    def begin(self, call: Call, on_close: Callable[[], None] | None = None) -> None:
+    def open(self, call: Call, on_close: Callable[[], None] | None = None) -> None:
         if self._open.get(call) == backward_id():
             return
         self.enter()
         if call in self._open:
             return
-        unit, residency = call.unit, self._residency
-        moves_on = not call.borrowed and not (call.is_replay and self.is_open(unit))
-        place = (self._original(call) if call.is_replay else call) if moves_on else None
+        unit, residency, is_replay = call.unit, self._residency, call.phase is Phase.REPLAY
+        moves_on = not call.borrowed and not (is_replay and self.is_open(unit))
+        place = (self._original(call) if is_replay else call) if moves_on else None
         if place is not None:
             self._visit_idle_calls(place.end)
-            later = (other for other in self._open if other.start > place.end)
+            later = [other for other in self._open if other.until > place.end]
             self._close([other for other in later if not (other.borrowed and other.unit is unit)])
             self._reached, self._cursor = place, place.previous
             residency.ahead = place.next_in_backward(unit.options.prefetch)
-        call.begun_in, self._open[call] = self._serial, backward_id()
+        call.opened_in, self._open[call] = self.serial, backward_id()
         residency.hold(unit)
         if on_close:
             self._on_close[call] = on_close
         if not call.borrowed:
             if backward_serves_all_leaves():
-                self._owing.add(unit)
-            residency.need(unit, False)
-            residency.prefetch(False)
+                self._must_reduce.add(unit)
+                self.awaited[unit] -= 1
+            residency.unshard(unit, Phase.BACKWARD, prefetch=True)
 
     def _visit_idle_calls(self, after: float) -> None:
         """A call that left no node on this rank may have left some on others, which gather and reduce."""
         call = self._reached and self._reached.previous
         while call is not None and call.end > after:
-            if call.is_idle and call.begun_in != self._serial and backward_serves_all_leaves():
-                self.begin(call)
+            if call.phase is Phase.IDLE and call.opened_in != self.serial and backward_serves_all_leaves():
+                self.open(call)
             call = call.previous
 
     def _original(self, replay: Call) -> Call | None:
@@ -114,22 +175,25 @@ class Backward:
         original = next(filter(None, (start.find(replay.unit) for start in starts)), None)
         if original is not None:
             replay.start, replay.end = original.start + 0.5, original.end
+            replay.until = replay.start if original.until == original.start else original.until
         return original
 
-    def end(self, call: Call) -> None:
+    def close(self, call: Call) -> None:
         self._visit_idle_calls(call.start)
-        self._close([other for other in self._open if other.start > call.start or other is call])
+        self._close([other for other in self._open if other.until >= call.start])
 
     def _close(self, calls: list[Call]) -> None:
-        for call in sorted(calls, key=lambda call: -call.start):
-            unit = call.unit
+        for call in sorted(calls, key=lambda call: -call.start) if len(calls) > 1 else calls:
+            unit, residency = call.unit, self._residency
             self._forget(call)
             if not self.is_open(unit):
-                self._residency.evict()
-                if unit.gradients.arrived or unit in self._owing:
-                    self._owing.discard(unit)
+                if residency.sync and unit in self._must_reduce and self.awaited[unit] <= 0:
+                    residency.allow_eviction(unit)
+                residency.evict()
+                if unit.arrived or unit in self._must_reduce:
+                    self._must_reduce.discard(unit)
                     self._trains = True
-                    self._reducer.reduce(unit)
+                    self.reducer.reduce(unit, residency.sync)
 
     def _forget(self, call: Call) -> None:
         del self._open[call]
@@ -138,36 +202,122 @@ class Backward:
             self._on_close.pop(call)()
 
     def _finish(self) -> None:
-        self._outermost = None
-        self._residency.finish_prefetches()
-        written = self._reducer.placeholders.first_written()
+        self._outermost, residency, reducer = None, self._residency, self.reducer
+        residency.finish_prefetches()
+        written = reducer.placeholders.first_written()
         if written is not None:
-            self._residency.release_idle()
-            self._reducer.discard_all()
+            residency.reshard_idle()
+            reducer.discard_all()
             raise HSDPError(
                 f"A loss term on the DTensor '{written.name}' cannot add to a gradient that is pending from "
                 "no_sync() or join(); this step's gradients were discarded. Compute the term inside "
                 "forward or unsharded()."
             )
-        if not (self._trains and self._reducer.sync):
-            self._residency.evict()
-            self._reducer.pause()
-            return
-        self._residency.release_idle()
-        if self._turns.active:
-            self._reducer.pause()
+        ends_step = self._trains and residency.sync
+        if ends_step:
+            self.awaited.clear()
+            residency.reshard_idle()
         else:
-            self._reducer.synchronise()
+            residency.evict()
+        if ends_step and self._coordinator.mode.finishes_gradients:
+            reducer.synchronise()
+        else:
+            reducer.pause()
 
     def recover(self) -> None:
         """Clean up if the last backward failed. Call only when none of ours is running."""
         if self._outermost is None:
             return
         for call in list(self._open):
-            call.unit.gradients.arrived.clear()
+            call.unit.arrived.clear()
             self._forget(call)
         self._running.clear()
-        self._owing.clear()
+        self._must_reduce.clear()
+        self.awaited.clear()
         self._outermost = None
-        self._residency.release_idle()
-        self._reducer.recover()
+        self._residency.reshard_idle()
+        self.reducer.recover()
+
+    def connect(self, call: Call, weights: list[torch.Tensor], throwaway: bool = False) -> list[torch.Tensor]:
+        """Give the weights of trainable parameters their history, even under `no_grad`, as parameters have.
+
+        In a `throwaway` graph, which no backward will run, it is enough that they require a gradient.
+        """
+        if not torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            with torch.enable_grad():
+                return self.connect(call, weights)
+        unit = call.unit
+        trainable = list(map(_requires_grad, unit.shards))
+        if throwaway:
+            for weight in compress(weights, trainable):
+                torch.Tensor.requires_grad_(weight)
+        elif any(trainable):
+            state = (self, call, list(compress(unit.params, trainable)), tuple(compress(weights, trainable)))
+            PostBackwardFunction.apply(state, *compress(unit.shards, trainable))  # returns the same objects
+            if call.phase is Phase.REPLAY:
+                _reuse_arguments(unit, weights)
+        if unit.is_parallel:
+            return [param.as_parallel(weight) for param, weight in zip(unit.params, weights, strict=True)]
+        return weights
+
+
+class PostBackwardFunction(torch.autograd.Function):
+    """Takes the trainable shards and returns their unsharded values.
+
+    It is made just before the unit computes, so autograd runs it just after the unit's backward, with all
+    weight gradients at once, whichever way tensors entered or left the unit. It then reshards the unit and
+    starts the reduction. The unit's inputs and outputs need no wrapping.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        state: tuple[Backward, Call, list[ShardedParam], tuple[torch.Tensor, ...]],
+        *shards: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.progress, ctx.call, ctx.params, weights = state
+        ctx.weights = list(map(ref, weights))
+        ctx.set_materialize_grads(False)
+        return weights
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, ...]:
+        call, progress = ctx.call, ctx.progress
+        shards = call.unit.shards
+        arrived = {param: grad for param, grad in zip(ctx.params, grads, strict=True) if grad is not None}
+        if not backward_serves_all_leaves():
+            for param, (node, _) in zip(ctx.params, ctx.next_functions, strict=True):
+                if not _is_wanted(param, node):
+                    arrived.pop(param, None)
+        progress.open(call)
+        if any(map(autograd.gradient_hooks, shards)) or any(map(autograd.accumulation_hooks, shards)):
+            for shard in shards:
+                shield_hooks(shard)
+            arrived = {param: run_gradient_hooks(param, grad) for param, grad in arrived.items()}
+        progress.reducer.receive(call.unit, arrived)
+        progress.close(call)
+        return (None,) * (1 + len(grads))
+
+
+def _is_wanted(param: ShardedParam, node: torch.autograd.graph.Node) -> bool:
+    wanted = autograd.will_accumulate(node)
+    if wanted is None:
+        raise HSDPError(
+            f"torch.autograd.grad cannot return the gradient of the sharded parameter '{param.name}', which "
+            "exists only as an average over ranks. Use loss.backward(inputs=...) and read .grad."
+        )
+    return wanted
+
+
+def _reuse_arguments(unit: Unit, weights: list[torch.Tensor]) -> None:
+    """A hand-written checkpoint takes the weights as arguments, and wants the gradients of those."""
+    replaying = autograd.current_node()
+    if isinstance(replaying, BackwardCFunction):
+        for node, position in replaying.next_functions:
+            call = getattr(node, "call", None)
+            if (
+                isinstance(call, Call)
+                and call.unit is unit
+                and (weight := node.weights[position]()) is not None
+            ):
+                weights[unit.params.index(node.params[position])] = weight

@@ -1,168 +1,215 @@
-"""When gradients travel. One reduce-scatter is in flight while the next unit computes.
+"""When gradients travel. One unit's reduce-scatter is in flight while the next unit computes.
 
-A unit's replica all-reduce starts when its reduce-scatter is waited for, one unit later, and is itself
-waited for only when backward ends. So everything happens on the compute stream, and needs no events.
+The compute stream waits for it when that next unit is done. Its all-reduce between replicas then starts,
+and is waited for only when backward ends.
 """
 
-from collections.abc import Iterable
+from itertools import compress, islice
+from operator import attrgetter
+from weakref import WeakSet
 
-from ..compat.autograd import accumulation_hooks
-from ..compat.dispatch import internal
+import torch
+
+from ..comm.accelerator import BufferPool
+from ..comm.collectives import REDUCE_SCATTER
+from ..comm.host import HostChannel
+from ..compat.autograd import accumulation_hooks, internal
 from ..errors import HSDPError
 from ..options import ShardLevel
-from ..sharding.gradients import publish
-from ..sharding.hooks import run_accumulation_hooks
-from ..sharding.param import ShardedParam
-from ..sharding.pending import Placeholders
-from ..sharding.reduction import Reduction
-from ..sharding.unit import Unit
-from .turns import Need, Turns
+from ..params.group import Gradients
+from ..params.hooks import run_accumulation_hooks
+from ..params.param import ShardedParam
+from ..params.pending import Placeholders
+from ..params.reduction import Reduction, Stage
+from .coordinator import Coordinator, Trainable
+from .residency import Unit
+
+_requires_grad = attrgetter("requires_grad")
 
 
 class Reducer:
     name = "gradients"
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
-        #: False inside `no_sync()`.
-        self.sync = True
-        #: Units with gradients that are not in `.grad` yet.
-        self.units: dict[Unit, None] = {}
+    def __init__(self, coordinator: Coordinator, pool: BufferPool) -> None:
+        self._coordinator, self._pool, self._stream = coordinator, pool, pool.accelerator.reduce_stream
+        #: The units with gradients that are not in `.grad` yet.
+        self.pending: dict[Unit, None] = {}
         self.placeholders = Placeholders()
+        self._channels: dict[HostChannel, None] = {coordinator.channel: None}
+        self._offloaded: WeakSet[Unit] = WeakSet()
+        # The unit at each step of the pipeline, if any.
         self._scattering: Unit | None = None
-        self._offloading: Unit | None = None
+        self._to_average: Unit | None = None
+        self._to_offload: Unit | None = None
 
-    def reduce(self, unit: Unit) -> None:
+    def register(self, unit: Unit) -> None:
+        self._channels[unit.coordinator.channel] = None
+        self._offloaded.add(unit) if unit.is_offloaded else self._offloaded.discard(unit)
+
+    def receive(self, unit: Unit, grads: dict[ShardedParam, torch.Tensor]) -> None:
+        """Keep autograd's gradients until the unit's last open call has closed."""
+        if torch.is_grad_enabled():  # `create_graph=True`
+            for param, grad in grads.items():
+                param.grad_had_history |= grad.requires_grad
+                grads[param] = grad.detach()
+        if unit.arrived:
+            # Several calls add up in the dtype that the sum will travel in.
+            planned = _planned(unit, trainable_in(unit))
+            dtypes = {param: each.message_dtype for each in planned for param in each.params}
+            for param in unit.arrived.keys() & grads.keys() & dtypes.keys():
+                wide = torch.promote_types(dtypes[param], grads[param].dtype)
+                grads[param] = unit.arrived[param].to_dense().to(wide) + grads[param]
+        unit.arrived |= grads
+
+    def reduce(self, unit: Unit, sync: bool) -> None:
         """Take on what autograd has delivered for `unit`, with zeros for what it has not."""
-        if not unit.gradients.plan():
-            unit.gradients.arrived.clear()
-        elif unit.options.level == ShardLevel.SHARD_OPT and not self.sync:
-            self._pack(unit)
-        else:
-            self._turns.take(Need.REDUCE, unit)
-            self._pack(unit)
-            self._scatter(unit)
-
-    def stand_by(self, unit: Unit, scatter: bool) -> None:
-        """Inside `join()`, contribute to a unit's gradients where only other ranks have some."""
-        self._pack(unit)
-        if scatter:
-            self._scatter(unit)
-
-    def _pack(self, unit: Unit) -> None:
-        self._land()  # first, so that its message can be used again
-        self.units[unit] = None
-        unit.gradients.pack(unit.pool)
-
-    def _scatter(self, unit: Unit) -> None:
-        self._land()
-        unit.gradients.start_scatter()
-        self._scattering = unit
-        # Inside `join()` the other ranks may never reach a later point at which to start the all-reduce.
-        if not unit.options.comm_async or (unit.options.cpu_offload and self._turns.active):
-            self._land()
-            unit.gradients.wait_for_average()
-
-    def _land(self) -> None:
-        unit, self._scattering = self._scattering, None
-        if unit is None:
+        grads: Gradients
+        grads, unit.arrived, own = unit.arrived, {}, trainable_in(unit)
+        if not any(own):
             return
-        unit.gradients.finish_scatter(unit.pool)
-        if unit.options.cpu_offload:  # nothing may pile up on the device, so this cannot wait for a sync
-            self._finish_offload()
-            self._offloading = unit
-            unit.gradients.start_average()
-        elif unit.topology.replicate.size > 1 and self.sync and not self._turns.active:
-            unit.gradients.start_average()
+        if unit.options.level == ShardLevel.SHARD_OPT and not sync:
+            self.pending[unit] = None
+            _accumulate(unit, grads)
+            return
+        trainable, averages = unit.coordinator.mode.admit_reduction(unit.id, own, sync)
+        if any(group.accumulated for group in unit.groups):
+            _accumulate(unit, grads)
+            grads = _take_accumulated(unit)
+        elif trainable != own:
+            grads = {param: grads.get(param) for param in compress(unit.params, own)}
+        self.scatter(unit, grads, trainable, averages)
+
+    def scatter(self, unit: Unit, grads: Gradients, trainable: Trainable, averages: bool) -> None:
+        """All ranks call this at the same point, so it is also where the last unit's all-reduce starts."""
+        self._advance()
+        self.pending[unit] = None
+        self._scattering = unit
+        # Nothing may pile up on the device under offload, so there the all-reduce cannot wait for a sync.
+        self._to_average = unit if averages or unit.is_offloaded else None
+        _start_scatter(unit, grads, trainable)
+        if not unit.options.comm_async:
+            self._advance()
+            self._drain()
+
+    def _advance(self) -> None:
+        self._finish_scatter()
+        self._finish_offload()
+        unit, self._to_average = self._to_average, None
+        if unit is not None:
+            _start_average(unit)
+            self._to_offload = unit if unit.is_offloaded else None
+
+    def _finish_scatter(self) -> None:
+        unit, self._scattering = self._scattering, None
+        if unit is not None:
+            self._stream.join()
+            _finish_scatter(unit)
 
     def _finish_offload(self) -> None:
-        unit, self._offloading = self._offloading, None
+        unit, self._to_offload = self._to_offload, None
         if unit is not None:
-            unit.gradients.finish_average()
+            self._finish_average(unit)
+
+    def _finish_average(self, unit: Unit) -> None:
+        if unit.is_offloaded and self._pool.pinned.expected <= 0:
+            params = (param for each in self._offloaded for param in each.params if param.param.requires_grad)
+            self._pool.pinned.expect(sum(param.local.numel() * param.grad_dtype.itemsize for param in params))
+        _finish_average(unit)
+
+    def _drain(self) -> None:
+        """Wait for all that is in flight. It issues no collective, so a rank may do it alone."""
+        self._finish_scatter()
+        self._finish_offload()
+        for reduction in self._reductions():
+            reduction.wait_for_average()
+        self._stream.join()
+        if any(unit.is_offloaded for unit in self.pending):
+            self._stream.synchronize()  # the host reads the gradients next
 
     def _reductions(self) -> list[Reduction]:
-        return [each for unit in self.units for each in unit.gradients.reductions if not each.is_empty]
+        return [
+            each for unit in self.pending for group in unit.groups for each in group.reductions if each.held
+        ]
 
-    def _wait_for_host_copies(self) -> None:
-        offloaded = next((unit for unit in self.units if unit.options.cpu_offload), None)
-        if offloaded is not None:
-            offloaded.topology.accelerator.record().synchronize()
+    def _params(self) -> list[ShardedParam]:
+        accumulated = [param for unit in self.pending for group in unit.groups for param in group.accumulated]
+        return accumulated + [param for reduction in self._reductions() for param in reduction.params]
 
     @internal("finish")
     def synchronise(self) -> None:
         """Finish every pending gradient and put it in `.grad`."""
-        units = sorted(self.units, key=lambda unit: -unit.id)
-        for unit in units:
-            if unit.gradients.holds_whole:
-                self._scatter(unit)
-        try:
-            self._turns.channel.compare_logs()
-        except HSDPError:
-            self._abandon()
-            raise
-        self._land()
-        self._finish_offload()
+        self.pending = dict.fromkeys(sorted(self.pending, key=lambda unit: -unit.id))
+        for unit in list(self.pending):
+            if grads := _take_accumulated(unit):
+                self.scatter(unit, grads, tuple(param in grads for param in unit.params), True)
+        used = self._agree_on_gradients()
+        self._advance()
         for _ in range(2):  # the second round is for units that were reduced more than once
-            for unit in units:
-                unit.gradients.start_average()
-            for unit in units:
-                unit.gradients.finish_average()
-        self._wait_for_host_copies()
+            waiting = [unit for unit in self.pending if _is_under_way(unit)]
+            for unit in waiting:
+                _start_average(unit)
+            for unit in waiting:
+                self._finish_average(unit)
+        self._drain()
         self.placeholders.remove()
-        reductions = self._reductions()
-        self.units = {}
-        updated = [param.param for param in publish(reductions)]
+        self.pending = {}
+        self._pool.end_step()
+        updated = [param.param for reduction, flags in used.items() for param in reduction.publish(flags)]
         for shard in filter(accumulation_hooks, updated):
             run_accumulation_hooks(shard)
 
+    def _agree_on_gradients(self) -> dict[Reduction, list[int]]:
+        """Check on the host that the ranks did the same, and learn which parameters any of them used."""
+        used, problem = {}, None
+        for channel in self._channels:
+            units = (unit for unit in self.pending if unit.coordinator.channel is channel)
+            mine = [each for unit in units for group in unit.groups for each in group.reductions if each.held]
+            try:
+                flags = iter(channel.compare_logs([p in each.produced for each in mine for p in each.params]))
+            except HSDPError as error:
+                problem = error
+            else:
+                used.update({each: list(islice(flags, len(each.params))) for each in mine})
+        if problem is not None:
+            self._abandon()
+            raise problem
+        return used
+
     def _abandon(self) -> None:
-        for unit in self.units:
-            unit.gradients.abandon()
-        self._turns.channel.give_up_on_orphans()
-        for scheduler in self._turns.schedulers.values():
-            scheduler.runtime.forget_order()
-        self._scattering = self._offloading = None
-        self.units = {}
+        """After a mismatch, what is in flight may never end."""
+        for unit in self.pending:
+            for group in unit.groups:
+                group.forget_gradients()
+        for channel in self._channels:
+            channel.give_up_on_orphans()
+            for scheduler in channel.coordinator.schedulers.values():
+                scheduler.runtime.forget_order()
+        self._scattering = self._to_average = self._to_offload = None
+        self.pending = {}
         self.placeholders.remove()
 
     @internal()
     def pause(self) -> None:
-        """End a backward that does not synchronise."""
+        """End a backward that leaves its gradients pending."""
         self._drain()
-        reductions = self._reductions()
-        for reduction in reductions:
-            if reduction.finished:
-                reduction.total()
-        self.placeholders.place(param for reduction in reductions for param in reduction.params)
-
-    def _drain(self) -> None:
-        self._land()
-        self._finish_offload()
-        for unit in self.units:
-            unit.gradients.wait_for_average()
-        self._wait_for_host_copies()
+        for reduction in self._reductions():
+            reduction.merge_averages()
+        self._pool.pinned.expect(0)
+        self.placeholders.place(self._params())
 
     def recover(self) -> None:
-        """After a failed backward. Only gradients that `zero_grad()` can reach may stay."""
+        """After a failed backward, only gradients that `zero_grad()` can reach may stay."""
         self._drain()
-        if self._turns.active:
-            self._turns.spoiled = True
-        else:
-            marked = self.placeholders.params
-            self._erase(
-                {param: False for each in self._reductions() for param in each.params if param not in marked}
-            )
+        if self._coordinator.mode.note_failed_backward():
+            self._to_average = None
+            self._erase({param: False for param in self._params() if param not in self.placeholders.params})
 
     def notice_zero_grad(self) -> bool:
         """Discard the pending gradients whose placeholders were cleared; returns whether there were any."""
         cleared = self.placeholders.take_cleared() if self.placeholders.params else None
         if cleared:
             self._erase(cleared)
-            if self._turns.active:
-                raise HSDPError(
-                    f"zero_grad() cleared '{next(iter(cleared)).name}' inside join(), where one rank's "
-                    "gradients cannot be told from the others'. Call it before or after the block."
-                )
+            self._coordinator.mode.note_zero_grad(next(iter(cleared)).name)
         return bool(cleared)
 
     def discard_all(self) -> None:
@@ -170,18 +217,87 @@ class Reducer:
         self.placeholders.remove()
         self._erase(dict.fromkeys(self._params(), False))
 
-    def _params(self) -> Iterable[ShardedParam]:
-        return (param for reduction in self._reductions() for param in reduction.params)
-
     @internal()
-    def _erase(self, keeps_flag: dict[ShardedParam, bool]) -> None:
+    def _erase(self, as_zeros: dict[ShardedParam, bool]) -> None:
+        """Drop these gradients. Where `as_zeros` says so, `.grad` will still be a tensor and not None."""
         for reduction in self._reductions():
-            if all(keeps_flag.get(param) is False for param in reduction.params):
+            if all(as_zeros.get(param) is False for param in reduction.params):
                 reduction.reset()
-                continue
-            for position, param in enumerate(reduction.params):
-                if param in keeps_flag:
-                    reduction.erase(position, keeps_flag[param])
-        self.units = {
-            unit: None for unit in self.units if not all(each.is_empty for each in unit.gradients.reductions)
+            else:
+                for param in filter(as_zeros.__contains__, reduction.params):
+                    reduction.erase(param, as_zeros[param])
+        for group in (group for unit in self.pending for group in unit.groups):
+            for param in group.accumulated.keys() & as_zeros.keys():
+                if not as_zeros[param]:
+                    del group.accumulated[param]
+                elif (total := group.accumulated[param]) is not None:
+                    total.zero_()
+        self.pending = {
+            unit: None
+            for unit in self.pending
+            if any(group.accumulated or any(each.held for each in group.reductions) for group in unit.groups)
         }
+
+
+def trainable_in(unit: Unit) -> Trainable:
+    if any(group.accumulated for group in unit.groups):
+        return tuple(
+            p.param.requires_grad or p in group.accumulated for group in unit.groups for p in group.params
+        )
+    return tuple(map(_requires_grad, unit.shards))
+
+
+def _planned(unit: Unit, trainable: Trainable) -> list[Reduction]:
+    reductions, start = [], 0
+    for group in unit.groups:
+        reductions += group.plan(trainable[start : (start := start + len(group.params))])
+    return reductions
+
+
+def _is_under_way(unit: Unit) -> bool:
+    return any(each.held.keys() - {Stage.AVERAGED} for group in unit.groups for each in group.reductions)
+
+
+@internal("accumulate")
+def _accumulate(unit: Unit, grads: Gradients) -> None:
+    for group in unit.groups:
+        group.accumulate(grads)
+
+
+def _take_accumulated(unit: Unit) -> Gradients:
+    grads = {}
+    for group in unit.groups:
+        grads.update(group.accumulated)
+        group.accumulated = {}
+    return grads
+
+
+@internal("reduce_scatter")
+def _start_scatter(unit: Unit, grads: Gradients, trainable: Trainable) -> None:
+    size = contents = 0
+    for reduction in _planned(unit, trainable):
+        size += reduction.start_scatter(list(map(grads.get, reduction.params)), unit.pool)
+        contents += 1 + reduction.checksum
+    unit.traffic.issued(REDUCE_SCATTER, size, contents)
+
+
+@internal("finish_reduce_scatter")
+def _finish_scatter(unit: Unit) -> None:
+    for group in unit.groups:
+        for reduction in group.reductions:
+            if Stage.SCATTERING in reduction.held:
+                reduction.finish_scatter(unit.pool)
+
+
+@internal("all_reduce")
+def _start_average(unit: Unit) -> None:
+    for group in unit.groups:
+        for reduction in group.reductions:
+            reduction.start_average()
+
+
+@internal("finish_all_reduce")
+def _finish_average(unit: Unit) -> None:
+    for group in unit.groups:
+        for reduction in group.reductions:
+            reduction.finish_average(unit.pool)

@@ -1,19 +1,220 @@
-"""Which units are gathered. Anyone may ask for a unit at any time; asking twice costs nothing."""
+"""Units, and which of them are unsharded. Anyone may ask for a unit at any time; asking twice is free."""
 
-from ..sharding.unit import Unit
-from .turns import Need, Turns
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from ..comm.accelerator import BufferPool
+from ..comm.collectives import GATHER, Traffic
+from ..compat.autograd import internal
+from ..compat.tensors import version_of
+from ..errors import HSDPError
+from ..options import Options
+from ..params.group import Allocate, Gather, make_groups
+from ..params.param import ShardedParam
+from .coordinator import Coordinator
+
+UNIT_ID_BITS = 38
 
 
-class Residency:
-    """At level 3 a unit stays while it is held or predicted, and goes when another needs room."""
+class Phase(IntEnum):
+    """The part of a step that a call belongs to, or that weights are needed for."""
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
+    FORWARD = 0
+    IDLE = 1  # a forward that trains, but left no graph on this rank
+    REPLAY = 2  # a forward that a checkpoint runs again during backward
+    BACKWARD = 3
+
+
+class Residency(IntEnum):
+    SHARDED = 0
+    GATHERING = 1
+    UNSHARDED = 2
+    STALE = 3  # good for the backward of a forward that used it, but the shards may have changed since
+    FULL_PRECISION = 4  # inside `unsharded()`, from whose buffers it is cast with no communication
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the plan knows about the way that a unit is used."""
+
+    #: How many modules make up the unit. One gather and one reduction serve a call of each.
+    members: int
+    holds_units: bool
+    reshards_after_forward: bool
+    #: False for an embedding, whose backward needs only the indices.
+    backward_reads_weights: bool
+
+
+class Unit:
+    """Parameters that are unsharded and resharded together. Resharding only drops references."""
+
+    def __init__(
+        self,
+        name: str,
+        unit_id: int,
+        params: Sequence[ShardedParam],
+        traits: Traits,
+        options: Options,
+        coordinator: Coordinator,
+        pool: BufferPool,
+    ) -> None:
+        #: Equal on all ranks, and distinct among the units on those ranks.
+        self.id = unit_id
+        self.traits, self.options, self.coordinator, self.pool = traits, options, coordinator, pool
+        self.is_root = False
+        self.traffic = Traffic(name, unit_id, coordinator.channel)
+        self.groups = make_groups(params, options, self.traffic, pool)
+        self.params = [param for group in self.groups for param in group.params]
+        self.shards = [param.param for param in self.params]
+        self.counters = [param.counter for param in self.params]
+        self.is_parallel = any(param.parallel_spec for param in self.params)
+        self.is_offloaded = any(group.format.on_host for group in self.groups)
+        self.residency = Residency.SHARDED
+        #: One flat buffer of weights for each group, while unsharded.
+        self.buffers: list[torch.Tensor] = []
+        #: The same in the shards' own dtypes, inside `unsharded()`.
+        self.full_precision: list[torch.Tensor] = []
+        #: The gradients that autograd has delivered since the unit's last reduction.
+        self.arrived: dict[ShardedParam, torch.Tensor] = {}
+        self._incoming: list[Gather] = []
+        # A device's allocator caches by itself, and a pool of units that stay unsharded would never shrink.
+        self._pools_weights = traits.reshards_after_forward and not pool.accelerator.asynchronous
+        self._is_initialised = False
+        self._versions = list(map(version_of, self.shards))
+        self._copies_made = 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
+        self.check()
+        self._copies_made += 1
+        # Derived, not counted, so that a copy made on one rank alone leaves the ids of other models equal.
+        twin_id = hash((self.id, self._copies_made)) % 2**UNIT_ID_BITS
+        params, pool = copy.deepcopy((self.params, self.pool), memo)
+        twin = Unit(self.name, twin_id, params, self.traits, self.options, self.coordinator, pool)
+        twin.is_root = self.is_root
+        return twin
+
+    @property
+    def name(self) -> str:
+        return self.traffic.name
+
+    def check(self) -> None:
+        for param in self.params:
+            param.check()
+
+    def notice_edits(self) -> bool:
+        """Whether a shard was written in place since the last call. Graphs that saved it will then raise."""
+        versions = list(map(version_of, self.shards))
+        if versions == self._versions:
+            return False
+        for param, old, new in zip(self.params, self._versions, versions, strict=True):
+            if old != new:
+                increment_version(param.counter)
+                param.uninitialised = False
+        self._versions = versions
+        return True
+
+    def weights(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The unsharded value of each of `params`."""
+        weights: list[torch.Tensor] = []
+        for group, buffer in zip(self.groups, buffers, strict=True):
+            weights += group.unsharded_params(buffer)
+        return weights
+
+    @property
+    def _allocate(self) -> Allocate:
+        return self.pool.take if self._pools_weights else self.pool.accelerator.empty
+
+    def _start(self, allocate: Allocate, full_precision: bool = False) -> list[Gather]:
+        if not (self._is_initialised or full_precision):
+            for param in self.params:
+                if param.uninitialised:
+                    raise HSDPError(
+                        f"'{param.name}' was built on the meta device and has no weights yet. "
+                        "Call load_pretrained(), load() or init_weights() first."
+                    )
+            self._is_initialised = True
+        gathers, size = [], 0
+        for group in self.groups:
+            dtype = group.format.dtype if full_precision else group.format.compute_dtype
+            gathers.append(group.start_gather(dtype, self.pool, allocate))
+            size += gathers[-1].nbytes
+        self.traffic.issued(GATHER, size)
+        return gathers
+
+    @internal("gather")
+    def start_gather(self) -> None:
+        if self.residency is not Residency.SHARDED:
+            self.reshard()
+        self._incoming, self.residency = self._start(self._allocate), Residency.GATHERING
+
+    @internal("unpack")
+    def finish_gather(self) -> None:
+        gathers, self._incoming, self.residency = self._incoming, [], Residency.SHARDED
+        self.buffers = [
+            group.reclaim(group.finish_gather(gather, self.pool, self._allocate))
+            for group, gather in zip(self.groups, gathers, strict=True)
+        ]
+        self.residency = Residency.UNSHARDED
+        if not self.traffic.peak_resident_bytes:
+            self.traffic.peak_resident_bytes = sum(buffer.nbytes for buffer in self.buffers)
+
+    @internal("gather")
+    def gather_full_precision(self) -> list[torch.Tensor]:
+        """Buffers of the caller's own, in the shards' dtypes. A collective."""
+        self.check()
+        allocate = self.pool.accelerator.empty
+        gathers = zip(self.groups, self._start(allocate, full_precision=True), strict=True)
+        return [group.finish_gather(gather, self.pool, allocate) for group, gather in gathers]
+
+    @internal()
+    def refresh_full_precision(self) -> None:
+        for buffer, fresh in zip(self.full_precision, self.gather_full_precision(), strict=True):
+            buffer.copy_(fresh)
+
+    @internal()
+    def cast_full_precision(self) -> None:
+        pairs = zip(self.groups, self.full_precision, strict=True)
+        self.buffers = [buffer.to(group.format.compute_dtype) for group, buffer in pairs]
+
+    @internal("gather")
+    def serve_gather(self) -> None:
+        """Take part in a gather that only other ranks need."""
+        self._discard(self._start(self.pool.accelerator.empty))
+
+    def _discard(self, gathers: list[Gather]) -> None:
+        for group, gather in zip(self.groups, gathers, strict=True):
+            group.discard_gather(gather, self.pool)
+
+    def reshard(self) -> None:
+        buffers, gathers, self.buffers, self._incoming = self.buffers, self._incoming, [], []
+        if self.residency is Residency.FULL_PRECISION:
+            return
+        self.residency = Residency.SHARDED
+        if gathers:
+            self._discard(gathers)
+        for group, buffer in zip(self.groups, buffers, strict=False):
+            if not (self._pools_weights and self.pool.give_back(buffer)):
+                group.lend(buffer)
+
+
+class ResidencyManager:
+    """A unit that reshards after forward stays while it is held or expected, and goes when another comes.
+
+    The others stay until the last of their calls has had its backward.
+    """
+
+    def __init__(self) -> None:
         #: The units expected next.
         self.ahead: list[Unit] = []
-        # Version counters miss writes through `.data`, so a new forward trusts only its own epoch's gathers.
-        self._epoch = 0
-        self._gathered_in: dict[Unit, int] = {}
+        #: False inside `no_sync()`.
+        self.sync = True
+        self._resident: dict[Unit, None] = {}
         self._evictable: dict[Unit, None] = {}
         self._holds: dict[Unit, int] = {}
 
@@ -25,84 +226,98 @@ class Residency:
         if not self._holds[unit]:
             del self._holds[unit]
 
-    def need(self, unit: Unit, forward: bool) -> None:
-        """Have `unit.buffers` ready on the current stream."""
+    def unshard(self, unit: Unit, phase: Phase, prefetch: bool = False) -> None:
+        """Have `unit.buffers` ready on the current stream. With `prefetch`, start on the units ahead too."""
         self.evict(unit)
-        if not unit.params:
-            return
-        if unit.pinned is not None:
+        forward = phase is Phase.FORWARD
+        if unit.residency is Residency.FULL_PRECISION:
             if unit.notice_edits():
-                unit.gather_full_precision(unit.pinned)
+                unit.refresh_full_precision()
             if forward or not unit.buffers:
-                unit.use_pinned()
-                self._note(unit)
-        elif not (unit.incoming and self._gathered_in[unit] == self._epoch) and self._is_missing(
+                unit.cast_full_precision()
+        elif (phase is not Phase.BACKWARD or unit.traits.backward_reads_weights) and self._lacks(
             unit, forward
         ):
-            self._turns.take(Need.FORWARD if forward else Need.BACKWARD, unit)
+            unit.coordinator.mode.admit_gather(unit.id, forward, self.sync)
             self._start(unit)
-        if unit.incoming:
+        # The next gathers are issued before the wait for this one, so that the link never stands idle.
+        for other in self.ahead if prefetch else ():
+            if self._lacks(other, forward) and other.coordinator.mode.admit_prefetch(
+                other.id, forward, self.sync
+            ):
+                self._start(other)
+        if unit.residency is Residency.GATHERING:
             unit.finish_gather()
 
-    def prefetch(self, forward: bool) -> None:
-        for unit in self.ahead:
-            wanted = unit.params and unit.pinned is None and self._is_missing(unit, forward)
-            if wanted and self._turns.take(Need.PREFETCH, unit):
-                self._start(unit)
+    def _lacks(self, unit: Unit, forward: bool) -> bool:
+        if not unit.params or unit.residency is Residency.FULL_PRECISION:
+            return False
+        if forward and unit.residency is not Residency.GATHERING:
+            unit.check()
+        residency = unit.residency
+        return (
+            unit.notice_edits()
+            or residency is Residency.SHARDED
+            or (forward and residency is Residency.STALE)
+        )
 
     def _start(self, unit: Unit) -> None:
         unit.start_gather()
-        self._note(unit)
+        self._resident[unit] = None
+        if unit.traits.reshards_after_forward:
+            self._evictable[unit] = None
 
-    def _is_missing(self, unit: Unit, forward: bool) -> bool:
-        if forward:
-            unit.check()
-        if unit.notice_edits() and unit in self._gathered_in:
-            self._gathered_in[unit] = -1
-        epoch = self._gathered_in.get(unit, -1)
-        return epoch == -1 or (forward and epoch != self._epoch)
+    def serve(self, unit: Unit) -> None:
+        """Inside `join()`, take part in a gather that others asked for, and keep it if it is needed soon."""
+        if unit in self.ahead and unit.residency is Residency.SHARDED:
+            self._start(unit)
+        else:
+            unit.serve_gather()
 
-    def _note(self, unit: Unit) -> None:
-        self._gathered_in[unit] = self._epoch
-        if unit.frees_early:
+    def reshard(self, unit: Unit) -> None:
+        self._resident.pop(unit, None)
+        self._evictable.pop(unit, None)
+        unit.reshard()
+
+    def allow_eviction(self, unit: Unit) -> None:
+        if unit in self._resident:
             self._evictable[unit] = None
 
     def evict(self, *spared: Unit) -> None:
-        """Free the level-3 units that nothing holds or expects."""
+        """Reshard the units that may go and that nothing holds or expects."""
         for unit in list(self._evictable):
             if not (unit in self._holds or unit in self.ahead or unit in spared):
-                self.release(unit)
+                self.reshard(unit)
 
-    def release_idle(self) -> None:
-        """Free every unit that nothing holds, at any level."""
+    def reshard_idle(self) -> None:
+        """Reshard every unit that nothing holds."""
         self.ahead = []
-        for unit in [unit for unit in self._gathered_in if unit not in self._holds]:
-            self.release(unit)
-
-    def release(self, unit: Unit) -> None:
-        self._gathered_in.pop(unit, None)
-        self._evictable.pop(unit, None)
-        unit.release()
+        for unit in [unit for unit in self._resident if unit not in self._holds]:
+            self.reshard(unit)
 
     def finish_prefetches(self) -> None:
         for unit in self.ahead:
-            if unit.frees_early and unit not in self._holds:
-                self.release(unit)
-            elif unit.incoming:
+            if unit in self._evictable and unit not in self._holds:
+                self.reshard(unit)
+            elif unit.residency is Residency.GATHERING:
                 unit.finish_gather()
         self.ahead = []
 
-    def distrust(self) -> None:
-        """The shards may have changed unseen: the next forward gathers anew."""
-        self._epoch += 1
+    def invalidate(self) -> None:
+        """The shards may have changed unseen, so the next forward gathers anew."""
+        for unit in list(self._resident):
+            if unit.residency is Residency.GATHERING:
+                self.reshard(unit)
+            elif unit.residency is Residency.UNSHARDED:
+                unit.residency = Residency.STALE
 
     def refresh(self) -> None:
-        """The shards have changed: free what is idle, and gather what is in use again, in place."""
-        self.release_idle()
-        for unit in self._holds:
-            if unit.pinned is not None:
+        """The shards have changed: reshard what is idle, and bring the weights in use up to date."""
+        self.reshard_idle()
+        self.invalidate()
+        for unit in list(self._holds):
+            if unit.residency is Residency.FULL_PRECISION:
                 unit.notice_edits()
-                unit.gather_full_precision(unit.pinned)
+                unit.refresh_full_precision()
             elif unit.buffers:
-                self._gathered_in[unit] = -1
-                self.need(unit, True)
+                self.unshard(unit, Phase.FORWARD)

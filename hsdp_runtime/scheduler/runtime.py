@@ -1,59 +1,94 @@
-"""The state of one model's step, shared by the schedulers of its units."""
+"""The state of one model's step, shared by the schedulers of its units, and its way through forward."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-from ..compat.autograd import backward_id, in_backward
+import torch
+
+from ..comm.accelerator import BufferPool
+from ..compat.autograd import in_backward, in_custom_function
 from ..errors import HSDPError
-from ..sharding.unit import Unit
-from .backward import Backward
-from .order import Call, ForwardOrder
+from .backward import Backward, Call
+from .coordinator import Coordinator, Lockstep
 from .reducer import Reducer
-from .residency import Residency
-from .turns import Turns
+from .residency import Phase, Residency, ResidencyManager, Unit
+
+
+class ForwardOrder:
+    """What followed each pair of units last time. A pair tells apart the uses of a unit that runs often."""
+
+    def __init__(self) -> None:
+        self._after: dict[tuple[object, object], Unit] = {}
+        self._recent: tuple[object, object] = (None, None)
+
+    def restart(self, entry: object) -> None:
+        self._after.pop(self._recent, None)
+        self._recent = (None, entry)
+
+    def advance(self, unit: Unit, count: int) -> list[Unit]:
+        """Record that `unit` runs now, and predict up to `count` units."""
+        if unit is not self._recent[1]:
+            self._after[self._recent] = unit
+            self._recent = (self._recent[1], unit)
+        pair, units = self._recent, list[Unit]()
+        while len(units) < count and (following := self._after.get(pair)) is not None:
+            units.append(following)
+            pair = (pair[1], following)
+        return units
 
 
 class Runtime:
-    def __init__(self, turns: Turns) -> None:
-        self.turns = turns
-        self.residency = Residency(turns)
-        self.reducer = Reducer(turns)
-        self.backward = Backward(self.residency, self.reducer, turns)
+    """A pass is an outermost forward, from the first unit that it needs to its return."""
+
+    def __init__(self, coordinator: Coordinator, pool: BufferPool) -> None:
+        self.coordinator, self.pool = coordinator, pool
+        self.residency = ResidencyManager()
+        self.reducer = Reducer(coordinator, pool)
+        self.backward = Backward(self.residency, self.reducer, coordinator)
         #: For each forward call under way, outermost first: what to undo when it ends.
         self.stack: list[list[Callable[[], None]]] = []
         #: The submodules of each unit that ran outside its call since the last optimizer step.
         self.called_directly: set[tuple[Unit, object]] = set()
         self.forget_order()
         self._clock = count()
-        self._in_pass = False
+        self._in_pass = self._reads_host = False
         self._last_call: Call | None = None
-        self._last_entered: Unit | None = None
+        self._last_unit: Unit | None = None
+        self._backwards_seen = 0
+        #: For each unit of several modules of which only some have run: when the first did, and which have.
+        self._begun: dict[Unit, tuple[float, set[object]]] = {}
+        self._held_for_members: set[Unit] = set()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
-        return Runtime(self.turns)
+        return Runtime(self.coordinator, memo.setdefault(id(self.pool), BufferPool(self.pool.accelerator)))
+
+    def register(self, unit: Unit) -> None:
+        unit.pool = self.pool
+        self.reducer.register(unit)
 
     def forget_order(self) -> None:
-        # Ranks that diverge record different orders, which must not steer prefetch outside `join()`.
-        self._orders = {joined: ForwardOrder() for joined in (False, True)}
+        # Ranks inside `join()` record different orders, which must not steer prefetch outside it.
+        self._orders: dict[Lockstep, ForwardOrder] = defaultdict(ForwardOrder)
 
     @property
     def is_accumulating(self) -> bool:
-        """While this holds no optimizer can step, so gathered weights stay valid from call to call."""
-        return not self.reducer.sync or bool(self.reducer.placeholders.params)
+        """While this holds no optimizer can step, so unsharded weights stay valid from call to call."""
+        return not self.residency.sync or bool(self.reducer.placeholders.params)
 
     def catch_up(self) -> None:
         """Notice what happened while we had no control: a failed backward, or `zero_grad()`."""
         if not in_backward():
             self.backward.recover()
             if self.reducer.notice_zero_grad():
-                self.residency.distrust()
+                self.residency.invalidate()
 
     def set_sync(self, sync: bool) -> None:
         self.catch_up()
         if not self.is_accumulating:
-            self.residency.distrust()
-        self.reducer.sync = sync
+            self.residency.invalidate()
+        self.residency.sync = sync
 
     def require_final_gradients(self, action: str) -> None:
         self.catch_up()
@@ -65,56 +100,92 @@ class Runtime:
             )
 
     def new_call(self, unit: Unit, borrowed: bool) -> Call:
-        return Call(unit, next(self._clock), backward_id(), borrowed)
+        return Call(unit, next(self._clock), borrowed)
 
-    def forget_failed_pass(self) -> None:
-        """A pass whose first gather raised never came to `end_pass`."""
-        self._in_pass &= bool(self.stack)
-
-    def begin_pass(self, entrance: object) -> None:
-        """A pass is an outermost forward. It trusts no earlier gather, and records its own order."""
-        if not self._in_pass:
-            self.catch_up()
-            if not self.is_accumulating:
-                self.residency.distrust()
-            self._orders[self.turns.active].restart(entrance)
-            self._in_pass, self._last_call, self._last_entered = True, None, None
-
-    def begin_forward(self, unit: Unit, entrance: object) -> Call:
-        """Gather `unit`. A replay leaves the recorded order and backward's predictions alone."""
-        call, residency = self.new_call(unit, False), self.residency
-        if call.is_replay:
+    def begin_forward(self, unit: Unit, entry: object, borrowed: bool = False) -> Call:
+        """Unshard `unit`, which is entered at the module that `entry` stands for."""
+        call, residency, mode = self.new_call(unit, borrowed), self.residency, self.coordinator.mode
+        if call.phase is Phase.REPLAY:  # it leaves the recorded order and backward's predictions alone
             self.backward.enter()
             if not (unit.buffers and self.backward.is_open(unit)):
-                residency.need(unit, False)
+                residency.unshard(unit, Phase.REPLAY)
             return call
-        self.forget_failed_pass()
-        self.begin_pass(entrance)
-        if self.turns.active and self._last_entered is not None:
-            self.turns.observe(self._last_entered, unit)
-        self._last_entered = unit
-        residency.ahead = self._orders[self.turns.active].advance(unit, unit.options.prefetch)
-        residency.need(unit, True)
-        residency.prefetch(True)
+        if not (self._in_pass and self.stack):  # a pass whose first gather raised never came to its end
+            self._begin_pass(unit, entry)
+        # A look at weights that are unsharded anyway may happen on some ranks only, so it is not recorded.
+        is_recorded = not borrowed or unit.residency is not Residency.UNSHARDED
+        if is_recorded:
+            if self._last_unit is not None:
+                mode.note_order(self._last_unit.id, unit.id)
+            self._last_unit = unit
+            residency.ahead = self._orders[mode].advance(unit, unit.options.prefetch)
+        residency.unshard(unit, Phase.FORWARD, prefetch=is_recorded)
+        self._reads_host |= unit.is_offloaded
+        if not borrowed:
+            self._share_reduction(call, entry)
+            self.backward.awaited[unit] += torch.is_grad_enabled() or in_custom_function()
         return call
+
+    def begin_method(self) -> None:
+        """Start a method that may not compute at all. Nothing is gathered until it reads a weight."""
+        self._in_pass &= bool(self.stack)
+        self.stack.append([])
+
+    def _begin_pass(self, unit: Unit, entry: object) -> None:
+        self.catch_up()
+        self._orders[self.coordinator.mode].restart(entry)
+        self._in_pass, self._last_unit = True, None
+        # A chunked loss calls the head after the model has returned. Such a call goes on with the last pass.
+        goes_on = unit.residency is Residency.UNSHARDED and not (unit.is_root or unit.traits.holds_units)
+        if not (goes_on and self._backwards_seen == self.backward.serial and unit in self._tail()):
+            self._last_call, self._begun, self._backwards_seen = None, {}, self.backward.serial
+            if not self.is_accumulating:
+                self.residency.invalidate()
+
+    def _tail(self) -> list[Unit]:
+        """The units that backward starts with."""
+        return [] if self._last_call is None else [self._last_call.unit, *self._last_call.next_in_backward(1)]
+
+    def _share_reduction(self, call: Call, entry: object) -> None:
+        """Calls of one unit in a row share a gather and a reduction. So do those of a unit's members."""
+        unit, last = call.unit, self._last_call
+        if last is not None and last.unit is unit:
+            call.until = last.until
+        if unit.traits.members > 1:
+            first, called = self._begun.setdefault(unit, (call.until, set()))
+            call.until = min(call.until, first)
+            called.add(entry)
+            if len(called) >= unit.traits.members:
+                del self._begun[unit]
+                self._stop_holding({unit})
+            elif unit not in self._held_for_members:
+                self._held_for_members.add(unit)
+                self.residency.hold(unit)
+
+    def _stop_holding(self, units: set[Unit]) -> None:
+        for unit in units & self._held_for_members:
+            self._held_for_members.remove(unit)
+            self.residency.let_go(unit)
 
     def end_forward(self, call: Call, has_backward: bool) -> None:
         call.end = next(self._clock)
-        if has_backward and not call.is_replay:
+        if has_backward and call.phase is not Phase.REPLAY:
             call.previous, self._last_call = self._last_call, call
 
-    def end_pass(self, outermost: Unit, is_parent: bool) -> None:
+    def end_pass(self, outermost: Unit) -> None:
         if not self._in_pass:
             return
-        self._in_pass, residency, last = False, self.residency, self._last_call
+        self._in_pass, residency = False, self.residency
+        self._stop_holding(self._held_for_members)
         residency.finish_prefetches()
-        if last is not None:
-            self.backward.last_call = last
-            # Backward starts with these two, so freeing them would only have them gathered again.
-            residency.evict(*([last.unit, *last.next_in_backward(1)] if is_parent else []))
+        if self._last_call is not None:
+            self.backward.last_call = self._last_call
+            # Resharding the tail would only have it gathered again. A model of one unit may be one of many.
+            residency.evict(*([] if outermost.is_root and not outermost.traits.holds_units else self._tail()))
         elif self.is_accumulating:
             residency.evict()
         else:
-            residency.release_idle()
-        if outermost.options.cpu_offload:  # the host may write the shards next
-            outermost.topology.accelerator.record().synchronize()
+            residency.reshard_idle()
+        if self._reads_host:  # the host may write offloaded shards next
+            self._reads_host = False
+            self.pool.accelerator.gather_stream.synchronize()

@@ -1,62 +1,50 @@
 """The hooks around one unit's forward and backward."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
-from weakref import WeakMethod
+from weakref import ref
 
 import torch
 
 from ..compat import autograd
-from ..compat.dispatch import internal
+from ..compat.autograd import internal
 from ..compat.tensors import base_of, version_of
 from ..errors import HSDPError
-from ..sharding.param import ShardedParam, own_part
-from ..sharding.unit import Unit
-from .arguments import InputCast, tensors_in
-from .backward import Backward
-from .blank_buffers import BlankBuffers
-from .order import Call
-from .post_backward import connect, reconnect
+from ..params.param import ShardedParam, local_part
+from .backward import Backward, Call, PostBackwardFunction
+from .residency import Phase, Residency, Unit
 from .runtime import Runtime
-from .saved_tensors import SavedTensorHooks
-from .surface import Surface
+from .saved_weights import CastWatcher, SavedWeightHooks
+
+#: Puts a unit's weights on its modules, and returns what takes them off again.
+Show = Callable[[list[torch.Tensor]], Callable[[], None]]
 
 _OUTPUT_OF = "hsdp_runtime.output_of"
 _is_exposed = attrgetter("exposed")
 
 
-class Frame:
-    """A forward call under way, with the arguments to run it on."""
-
-    __slots__ = ("args", "call", "cast", "kwargs")
-
-    def __init__(self, call: Call | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.call, self.args, self.kwargs = call, args, kwargs
-        self.cast: InputCast | None = None
-
-
 class HSDPScheduler:
-    """Drives one unit: gathers before it computes, and arranges for backward to gather, reduce and free."""
+    """Drives one unit: unshards it before it computes, and has backward unshard, reduce and reshard it."""
 
-    def __init__(self, unit: Unit, runtime: Runtime, is_parent: bool) -> None:
-        self.unit, self.runtime, self.is_parent = unit, runtime, is_parent
-        self.surface = Surface()
-        self.blank_buffers = BlankBuffers()
+    #: What shows the weights on the modules. It owns the scheduler, and sets this.
+    binding: ref[Any]
+
+    def __init__(self, unit: Unit, runtime: Runtime) -> None:
+        self.unit, self.runtime = unit, runtime
         #: What hides the weights that an enclosing call has borrowed.
         self._loan: Callable[[], None] | None = None
-        unit.on_thaw = WeakMethod(self._reconnect)
-        runtime.turns.schedulers[unit.id] = self
+        runtime.register(unit)
+        unit.coordinator.schedulers[unit.id] = self
+        for param in unit.params:
+            param.scheduler = ref(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPScheduler":
-        if self.surface.weights is not None:
-            raise HSDPError(f"'{self.name}' cannot be copied while it is gathered. Copy it between calls.")
-        unit, runtime = copy.deepcopy((self.unit, self.runtime), memo)
-        twin = memo[id(self)] = HSDPScheduler(unit, runtime, self.is_parent)
-        twin.surface, twin.blank_buffers = copy.deepcopy((self.surface, self.blank_buffers), memo)
-        return twin
+        runtime = copy.deepcopy(self.runtime, memo)
+        return HSDPScheduler(copy.deepcopy(self.unit, memo), runtime)
 
     def __reduce__(self) -> Any:
         raise HSDPError(f"'{self.name}' is sharded and cannot be pickled. Use save() or full_state_dict().")
@@ -65,73 +53,72 @@ class HSDPScheduler:
     def name(self) -> str:
         return self.unit.name
 
-    def pre_forward(
-        self, entrance: object, whole: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Frame | None:
-        """Prepare for a call of the unit's module (`whole`), or of a submodule or its bare `forward`.
+    def move_to(self, runtime: Runtime, name: str) -> None:
+        """Become a part of the model that a later `hsdp()` call shards."""
+        self.runtime.residency.reshard_idle()
+        self.runtime, self.unit.is_root = runtime, False
+        self.unit.traffic.rename(name)
+        runtime.register(self.unit)
+
+    def pre_forward(self, entry: object, is_member: bool, show: Show) -> Call | None:
+        """Prepare for a call of one of the unit's own modules, or of a submodule or a bare `forward`.
 
         Unless the result is None, `post_forward` must follow, even if the call fails.
         """
         runtime, unit = self.runtime, self.unit
-        if not whole:
-            if self.surface.is_running:
-                return None
+        if not is_member:
             # A checkpoint inside the unit replays submodules that first ran within the unit's call.
-            if autograd.in_backward() and (unit, entrance) not in runtime.called_directly:
-                self._borrow()
+            if autograd.in_backward() and (unit, entry) not in runtime.called_directly:
+                self.borrow(show)
                 return None
-            runtime.called_directly.add((unit, entrance))
-        call = runtime.begin_forward(unit, entrance)
-        # After `layer(x.to(layer.weight.dtype))` in a loop, not all layers may stay gathered.
+            runtime.called_directly.add((unit, entry))
+        call = runtime.begin_forward(unit, entry)
+        # After `layer(x.to(layer.weight.dtype))` in a loop, not all layers may stay unsharded.
         self._end_loan()
-        frame = Frame(call, args, kwargs)
         undo: list[Callable[[], None]] = []
         runtime.stack.append(undo)
         try:
-            self.blank_buffers.check()
-            builds_graph = whole and torch.is_grad_enabled()
+            builds_graph = is_member and torch.is_grad_enabled()
             outer = autograd.enclosing_saved_tensor_hooks()
-            # A checkpoint keeps no weights itself, and its replay may as well keep those of one unit.
-            is_first = builds_graph and autograd.claim_checkpoint(outer)
-            undo.append(self._show(call, is_first and autograd.is_recomputation(outer)))
-            if unit.options.param_dtype and unit.options.cast_inputs:
-                frame.cast = InputCast(unit.options.param_dtype)
-                frame.args, frame.kwargs = frame.cast.apply((args, kwargs))
-            # Not for submodules: their replay could not tell whether to keep weights from the checkpoint.
-            if builds_graph and unit.frees_early and unit.params and not is_first:
-                hooks = SavedTensorHooks(runtime, call, outer)
-                autograd.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
-                undo.append(autograd.pop_saved_tensor_hooks)
+            # Inside a non-reentrant checkpoint autograd saves nothing, so the first unit needs no hooks.
+            is_first = builds_graph and outer is not None and autograd.claim_checkpoint(outer)
+            undo.append(self._show(call, show, is_first and autograd.is_recomputation(outer)))
+            # A submodule gets none either, as its replay could not tell whether its forward had them.
+            if builds_graph and unit.traits.reshards_after_forward and unit.params and not is_first:
+                self._keep_weights_out_of_the_graph(SavedWeightHooks(runtime, call, outer), undo)
         except BaseException:
-            self.post_forward(frame, None)
+            self.post_forward(call, ())
             raise
-        return frame
+        return call
 
-    def pre_method(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
-        """Prepare for code that may not compute at all: nothing is gathered until it reads a weight."""
-        self.runtime.forget_failed_pass()
-        self.runtime.stack.append([])
-        return Frame(None, args, kwargs)
+    def _keep_weights_out_of_the_graph(self, hooks: SavedWeightHooks, undo: list[Callable[[], None]]) -> None:
+        autograd.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
+        undo.append(autograd.pop_saved_tensor_hooks)
+        if torch.is_autocast_enabled(self.unit.pool.accelerator.device.type) and any(
+            group.format.compute_dtype is torch.float32
+            and len(param.shape) > 1
+            and not param.param.requires_grad
+            for group in self.unit.groups
+            for param in group.params
+        ):
+            undo.append(partial(CastWatcher(hooks).__enter__().__exit__, None, None, None))
 
-    def post_forward(self, frame: Frame, output: Any) -> None:
+    def post_forward(self, call: Call | None, outputs: Sequence[torch.Tensor]) -> None:
+        """End what `pre_forward` began, or with no `call` what `Runtime.begin_method` did."""
         runtime = self.runtime
         for undo in reversed(runtime.stack.pop()):
             undo()
-        if frame.call is not None:
-            has_backward = self._hook_outputs(frame.call, output) or autograd.in_custom_function()
-            runtime.end_forward(frame.call, has_backward)
+        if call is not None:
+            runtime.end_forward(call, self._hook_outputs(call, outputs) or autograd.in_custom_function())
         if not runtime.stack:
-            runtime.end_pass(self.unit, self.is_parent)
-        if frame.cast:
-            frame.cast.undo()
+            runtime.end_pass(self.unit)
 
-    def _hook_outputs(self, call: Call, output: Any) -> bool:
+    def _hook_outputs(self, call: Call, outputs: Sequence[torch.Tensor]) -> bool:
         """Start backward's gather early. The hooks are on nodes, so the outputs stay what they are."""
-        if not torch.is_grad_enabled():
+        if not (outputs and torch.is_grad_enabled()):
             return False
-        tensors = (output,) if type(output) is torch.Tensor else tuple(tensors_in(output))
         # An in-place edit of a view drops the view's node from the graph, but keeps that of its base.
-        sources = (*tensors, *map(base_of, tensors))
+        sources = (*outputs, *map(base_of, outputs))
         nodes = [tensor.grad_fn for tensor in sources if tensor is not None and tensor.grad_fn is not None]
         for node in nodes:
             metadata: Any = node.metadata
@@ -139,42 +126,34 @@ class HSDPScheduler:
                 metadata[_OUTPUT_OF] = []
                 node.register_prehook(partial(_pre_backward, metadata[_OUTPUT_OF]))
             metadata[_OUTPUT_OF].append((self.runtime.backward, call))
-        call.is_idle = bool(tensors) and not nodes and any(shard.requires_grad for shard in self.unit.shards)
-        return bool(nodes) or call.is_idle
+        if (
+            not nodes
+            and call.phase is Phase.FORWARD
+            and any(shard.requires_grad for shard in self.unit.shards)
+        ):
+            call.phase = Phase.IDLE
+        return bool(nodes) or call.phase is Phase.IDLE
 
-    def current_value(self, index: int, shard: Any) -> Any:
-        """What code that reads a parameter should get: the gathered weight while the model computes."""
+    def is_computing(self) -> bool:
+        """Whether code that reads one of the unit's parameters now should get the unsharded weight."""
         runtime = self.runtime
-        if runtime.backward.is_lending and not autograd.in_backward():
-            runtime.backward.recover()
-        if self.surface.weights is None:
-            if not runtime.stack and not autograd.in_backward():
-                return shard
-            # A backward hook that looks at some parameter must not set off a collective; a replay must.
-            replays = torch.is_grad_enabled() or autograd.in_custom_function() or runtime.backward.is_lending
-            if not (runtime.stack or replays or runtime.backward.is_open(self.unit)):
-                return shard
-            self._borrow()
-        assert self.surface.weights is not None
-        return self.surface.weights[index] if shard is self.unit.params[index].param else shard
+        if runtime.stack or not autograd.in_backward():
+            return bool(runtime.stack)
+        # A backward hook that looks at some parameter must not set off a collective, but a replay must.
+        replays = torch.is_grad_enabled() or autograd.in_custom_function() or runtime.backward.is_lending
+        return replays or runtime.backward.is_open(self.unit)
 
     @torch.compiler.disable
-    def _borrow(self) -> None:
+    def borrow(self, show: Show) -> None:
         """Show the weights until the enclosing call ends, or in a replay until backward has moved on."""
         runtime = self.runtime
-        call = runtime.new_call(self.unit, True)
-        if call.is_replay:
-            runtime.backward.enter()
-        else:
-            runtime.begin_pass(self.unit)
-        runtime.residency.need(self.unit, not call.is_replay)
-        self.blank_buffers.check()
-        hide = self._show(call, False)
+        call = runtime.begin_forward(self.unit, self.unit.id, borrowed=True)
+        hide = self._show(call, show, False)
         if runtime.stack:
             self._loan = hide
             runtime.stack[-1].append(self._end_loan)
         else:
-            runtime.backward.begin(call, hide)
+            runtime.backward.open(call, hide)
 
     def _end_loan(self) -> None:
         hide, self._loan = self._loan, None
@@ -182,35 +161,67 @@ class HSDPScheduler:
             hide()
 
     @internal()
-    def _reconnect(self, param: ShardedParam, weight: torch.Tensor) -> None:
-        reconnect(self.runtime.backward, self.runtime.new_call(self.unit, True), param, weight)
+    def unfreeze(self, param: ShardedParam, weight: torch.Tensor) -> None:
+        """Give a weight its history, when its parameter is unfrozen while it is shown."""
+        state = self.runtime.backward, self.runtime.new_call(self.unit, True), [param], (weight,)
+        with torch.enable_grad():
+            PostBackwardFunction.apply(state, param.param)
 
     @internal()
-    def _show(self, call: Call, throwaway: bool) -> Callable[[], None]:
-        """Put the gathered weights on the modules, and return what takes them off again."""
+    def _show(self, call: Call, show: Show, throwaway: bool) -> Callable[[], None]:
         unit, residency = self.unit, self.runtime.residency
-        weights = connect(self.runtime.backward, call, unit.stand_ins(unit.buffers), throwaway)
+        weights = self.runtime.backward.connect(call, unit.weights(unit.buffers), throwaway)
         versions = list(map(version_of, unit.counters))
+        hide = show(weights)
         residency.hold(unit)
-        self.surface.show(weights, True)
 
-        def hide() -> None:
-            self.surface.hide(weights, True)
+        def hide_and_keep_edits() -> None:
+            hide()
             residency.let_go(unit)
             if list(map(version_of, unit.counters)) != versions or any(map(_is_exposed, unit.params)):
                 self._keep_edits(weights, versions)
 
-        return hide
+        return hide_and_keep_edits
 
     @internal()
     def _keep_edits(self, weights: list[torch.Tensor], versions: list[int]) -> None:
         """A module that edits its weights as it runs, say by clamping them, edits the shards too."""
         for param, weight, version in zip(self.unit.params, weights, versions, strict=True):
             edited, param.exposed = param.exposed or version_of(param.counter) != version, False
-            if edited and self.unit.pinned is None:  # `unsharded()` has its own rule for edits
-                param.write_back(own_part(weight))
+            if edited and self.unit.residency is not Residency.FULL_PRECISION:  # that has its own rule
+                param.write_back(local_part(weight))
+
+    @contextmanager
+    def in_full_precision(self, show: Show, writeback: bool) -> Iterator[None]:
+        """The unit's part of `model.unsharded()`."""
+        unit, runtime = self.unit, self.runtime
+        runtime.catch_up()
+        outer = unit.full_precision
+        if not outer:
+            runtime.residency.reshard(unit)
+            unit.notice_edits()
+            unit.full_precision, unit.residency = unit.gather_full_precision(), Residency.FULL_PRECISION
+        buffers = unit.full_precision
+        hide = show(runtime.backward.connect(runtime.new_call(unit, True), unit.weights(buffers)))
+        runtime.residency.hold(unit)
+        try:
+            yield
+            if writeback:
+                unit.coordinator.mode.meet()
+                for group, buffer in zip(unit.groups, buffers, strict=True):
+                    # Replicas must stay equal, even after an edit that drew random numbers.
+                    group.topology.broadcast(buffer, f"the edited weights of '{unit.name}'")
+                for param, weight in zip(unit.params, unit.weights(buffers), strict=True):
+                    param.local.copy_(weight[param.rows])
+                    param.uninitialised = False
+        finally:
+            hide()
+            runtime.residency.let_go(unit)
+            unit.reshard()
+            if not outer:
+                unit.full_precision, unit.residency = [], Residency.SHARDED
 
 
 def _pre_backward(calls: list[tuple[Backward, Call]], grads: Any) -> None:
-    for progress, call in reversed(calls):
-        progress.reach_output(call)
+    for backward, call in reversed(calls):
+        backward.reach_output(call)

@@ -77,7 +77,7 @@ def test_without_comm_async_no_reduction_overlaps_compute():
     assert not any(compute_during(trace, "reduce_scatter") + compute_during(trace, "all_reduce"))
 
 
-def test_ranks_issue_the_same_sequence_and_only_those_that_lack_a_gradient_read_flags():
+def test_ranks_issue_the_same_sequence_and_none_reads_the_device_for_a_missing_gradient():
     class Partly(Layer):
         def forward(self, x):
             return self.shrink(self.expand(x)) if dist.get_rank() == 3 else super().forward(x)
@@ -89,7 +89,7 @@ def test_ranks_issue_the_same_sequence_and_only_those_that_lack_a_gradient_read_
 
     sequences, reads = zip(*run_ranks(run, 4, device="npu"), strict=True)
     assert sequences[0] and all(sequence == sequences[0] for sequence in sequences)
-    assert reads == (0, 0, 0, 1)
+    assert reads == (0, 0, 0, 0)
 
 
 @on_ranks(4, device="npu")
@@ -103,7 +103,7 @@ def test_join_never_waits_for_the_device():
 
 
 @on_ranks(4, device="npu")
-def test_every_wait_is_needed():
+def test_every_wait_for_a_collective_is_needed():
     mesh = make_mesh(2, 2)
 
     def train(trainer, skip_wait=None):
@@ -117,9 +117,11 @@ def test_every_wait_is_needed():
     expected, _ = train(Trainer())
     model, waits = train(ShardedTrainer(mesh, 3))
     torch.testing.assert_close(weights(model), weights(expected))
-    assert set(waits) == {"all_gather", "reduce_scatter", "all_reduce"}
+    collectives = {"all_gather", "reduce_scatter", "all_reduce"}
+    assert collectives <= set(waits)
+    last_average = max(index for index, kind in enumerate(waits) if kind == "all_reduce")
     for skipped, kind in enumerate(waits):
-        if kind == "all_reduce" and skipped < len(waits) - 1:
-            continue  # a group works in order, so the wait for the last covers these
+        if kind not in collectives or (kind == "all_reduce" and skipped < last_average):
+            continue  # a group works in order, so the wait for the last all-reduce covers the others
         with pytest.raises(Race):
             train(ShardedTrainer(mesh, 3), skipped)

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from training import make_mesh
 
 from hsdp_runtime.comm.host import host_channel
-from hsdp_runtime.compat import autograd, dispatch, distributed, modules, tensors
+from hsdp_runtime.compat import autograd, distributed, modules, tensors
 
 
 def during_backward(look, run=lambda loss, leaves: loss.backward()):
@@ -102,9 +102,11 @@ def test_checkpoint_passes_can_be_told_apart():
 def test_views_of_a_buffer_are_counted():
     buffer = torch.empty(8)
     view = buffer[2:].data
-    assert tensors.shares_storage(buffer) and tensors.storage_id(view) == tensors.storage_id(buffer)
+    assert tensors.storage_users(tensors.storage_id(buffer)) == 2 and tensors.storage_id(
+        view
+    ) == tensors.storage_id(buffer)
     del view
-    assert not tensors.shares_storage(buffer)
+    assert tensors.storage_users(tensors.storage_id(buffer)) == 1
 
 
 @on_ranks(2)
@@ -152,7 +154,7 @@ def test_an_instance_can_take_over_a_modules_call():
     layer = nn.Identity()
     for name in (modules.CALL, modules.COMPILED_CALL):
         vars(layer)[name] = lambda x, name=name: name
-        assert (layer(1), modules.plain_call(layer)(1)) == (name, 1)
+        assert (layer(1), getattr(type(layer), modules.CALL)(layer, 1)) == (name, 1)
 
 
 def test_an_rnn_lets_go_of_its_weights_and_finds_them_again():
@@ -168,7 +170,7 @@ def test_an_rnn_lets_go_of_its_weights_and_finds_them_again():
 
 
 def test_internal_work_is_hidden_from_modes():
-    work = dispatch.internal()(lambda self: torch.ones(2, 2) @ torch.ones(2, 2))
+    work = autograd.internal()(lambda self: torch.ones(2, 2) @ torch.ones(2, 2))
     with torch.inference_mode(), FlopCounterMode(display=False) as counter:
         result = work(None)
     assert counter.get_total_flops() == 0 and not result.is_inference()

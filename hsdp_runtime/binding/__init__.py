@@ -1,0 +1,1 @@
+"""All that touches `nn.Module`: wrapping calls, showing weights and casting inputs."""

@@ -1,0 +1,159 @@
+"""Wraps the calls of modules and methods, so that a scheduler's hooks run around them.
+
+`nn.Module`'s own hooks would not do: their clean-up is skipped under `torch.compile` and on Ctrl-C, and
+hooks that the user adds later would run outside ours, without the weights.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..compat.autograd import in_backward
+from ..compat.compiler import frame_compiler, skip_when_compiling
+from ..compat.modules import CALL, COMPILED_CALL, show_call_to_compiler
+from ..scheduler.backward import Call
+from ..scheduler.scheduler import HSDPScheduler
+from .inputs import InputCast, tensors_in
+from .weights import StructureWatch, UnitBinding, WeakModule
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class _Frame:
+    """A call under way, with the arguments to run it on."""
+
+    __slots__ = ("args", "call", "cast", "kwargs", "scheduler")
+
+    def __init__(self, scheduler: HSDPScheduler, call: Call | None, args: Args, kwargs: Kwargs) -> None:
+        self.scheduler, self.call, self.args, self.kwargs = scheduler, call, args, kwargs
+        self.cast: InputCast | None = None
+
+    def close(self, output: Any) -> None:
+        self.scheduler.post_forward(
+            self.call, (output,) if type(output) is torch.Tensor else [*tensors_in(output)]
+        )
+        if self.cast:
+            self.cast.undo()
+
+
+Opened = tuple[Callable[..., Any], _Frame | None]
+
+
+def _enter(binding: UnitBinding, entry: object, is_member: bool, args: Args, kwargs: Kwargs) -> _Frame | None:
+    scheduler = binding.scheduler
+    call = scheduler.pre_forward(entry, is_member, binding.show) if is_member or not binding.running else None
+    if call is None:
+        return None
+    frame, options = _Frame(scheduler, call, args, kwargs), scheduler.unit.options
+    if options.param_dtype and options.cast_inputs:
+        try:
+            frame.cast = InputCast(options.param_dtype)
+            frame.args, frame.kwargs = frame.cast.apply((args, kwargs))
+        except BaseException:
+            scheduler.post_forward(call, ())
+            raise
+    return frame
+
+
+class CallWrapper:
+    """It takes the place of a module's call, in the module's `__dict__`."""
+
+    def __init__(
+        self,
+        binding: UnitBinding,
+        module: nn.Module,
+        is_member: bool,
+        wrapped: Callable[..., Any] | None = None,
+    ) -> None:
+        self.binding, self.wrapped = binding, wrapped
+        #: Whether the module makes up the unit, alone or with others, rather than lying inside one that does.
+        self.is_member = is_member
+        self._module = WeakModule(module)
+        self._watch = StructureWatch()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _run(self._open, args, kwargs)
+
+    def _open(self, args: Args, kwargs: Kwargs) -> Opened:
+        module = self._module()
+        assert module is not None
+        if not self.binding.scheduler.runtime.stack and not in_backward():
+            self._watch.check(module)
+        function = self.wrapped or MethodType(getattr(type(module), CALL), module)
+        return function, _enter(self.binding, id(module), self.is_member, args, kwargs)
+
+
+def _run(open_call: Callable[[Args, Kwargs], Opened], args: Args, kwargs: Kwargs) -> Any:
+    compiling = frame_compiler()
+    function, frame = _before(open_call, args, kwargs) if compiling else open_call(args, kwargs)
+    if frame is None:
+        return function(*args, **kwargs)
+    output = None
+    try:
+        output = function(*frame.args, **frame.kwargs)
+        return output
+    finally:
+        _after(frame, output) if compiling else frame.close(output)
+
+
+# The compiler may take what runs between these two, but neither them nor the frames around them.
+@torch.compiler.disable
+def _before(open_call: Callable[[Args, Kwargs], Opened], args: Args, kwargs: Kwargs) -> Opened:
+    return open_call(args, kwargs)
+
+
+@torch.compiler.disable
+def _after(frame: _Frame, output: Any) -> None:
+    frame.close(output)
+
+
+skip_when_compiling(_run)
+skip_when_compiling(CallWrapper.__call__)
+
+
+def wrap_method(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Let a model's own method, such as `encode_text`, read unsharded weights if it is given tensors."""
+
+    def open_call(args: Args, kwargs: Kwargs) -> Opened:
+        wrapper = wrapper_of(args[0])
+        if wrapper is None or wrapper.binding.running:
+            return method, None
+        if name == "forward":
+            return method, _enter(wrapper.binding, name, False, args, kwargs)
+        if next(tensors_in((args[1:], kwargs)), None) is None:
+            return method, None
+        wrapper.binding.scheduler.runtime.begin_method()
+        return method, _Frame(wrapper.binding.scheduler, None, args, kwargs)
+
+    @functools.wraps(method)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return _run(open_call, args, kwargs)
+
+    skip_when_compiling(wrapped)
+    return wrapped
+
+
+def wrap_calls(binding: UnitBinding, module: nn.Module, is_member: bool) -> None:
+    attributes = module.__dict__
+    attributes[CALL] = CallWrapper(binding, module, is_member)
+    if attributes.get(COMPILED_CALL) is not None:
+        attributes[COMPILED_CALL] = CallWrapper(binding, module, is_member, attributes[COMPILED_CALL])
+    if is_member:
+        show_call_to_compiler(module)
+    else:
+        binding.submodules.append(WeakModule(module))
+
+
+def wrapper_of(module: nn.Module) -> CallWrapper | None:
+    wrapper = module.__dict__.get(CALL)
+    return wrapper if isinstance(wrapper, CallWrapper) else None
+
+
+def bindings_in(model: nn.Module) -> list[UnitBinding]:
+    """Those of the units in `model`, and of the unit that it is part of."""
+    return list(dict.fromkeys(wrapper.binding for wrapper in map(wrapper_of, model.modules()) if wrapper))

@@ -1,0 +1,99 @@
+"""The changes that `hsdp()` makes to a model's modules, parameters and buffers."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from ..comm.mesh import Topology
+from ..compat.modules import buffer_table, parameter_table, set_parameter_table
+from ..errors import HSDPError
+from ..params.param import Link, ShardedParam, find_sharded
+from .weights import ParameterTable, UnitBinding, WeakModule
+
+SUCCESSOR = "_hsdp_successor"
+
+
+def table_of(module: nn.Module) -> ParameterTable:
+    table = parameter_table(module)
+    if not isinstance(table, ParameterTable):
+        table = ParameterTable(table)
+        set_parameter_table(module, table)
+    return table
+
+
+def install_parameter(binding: UnitBinding, param: ShardedParam, module: nn.Module, name: str) -> None:
+    table, index = table_of(module), binding.scheduler.unit.params.index(param)
+    if not table.owners:
+        module.register_load_state_dict_pre_hook(_accept_full_tensors)
+        if isinstance(module, nn.RNNBase):
+            binding.recurrent.append(WeakModule(module))
+    setattr(module, name, param.param)
+    table.owners[name] = (binding, index)
+    binding.attributes.append((WeakModule(module), name, index))
+
+
+def _accept_full_tensors(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """Let `load_state_dict` take an unsharded model's state too. It always copies, even with `assign`."""
+    metadata["assign_to_params_buffers"] = False
+    for name, param in parameter_table(module).items():
+        sharded, value = find_sharded(param), state.get(prefix + name)
+        is_plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
+        if sharded and value is not None and is_plain and value.shape == param.shape:
+            state[prefix + name] = sharded.shard_of(value)
+
+
+def retire(original: torch.Tensor, sharded: ShardedParam) -> None:
+    """Mark a parameter that `hsdp()` replaced, for whoever still holds it."""
+    setattr(original, SUCCESSOR, Link(sharded))
+    if original.requires_grad and original.is_leaf:
+        torch.utils.hooks.unserializable_hook(hook := partial(_refuse_gradient, sharded.name))
+        original.register_hook(hook)
+
+
+def successor_of(original: torch.Tensor) -> ShardedParam | None:
+    successor = getattr(original, SUCCESSOR, None)
+    return successor and successor.follow()
+
+
+def _refuse_gradient(name: str, grad: torch.Tensor) -> None:
+    raise HSDPError(
+        f"The loss depends on the tensor that '{name}' was before hsdp(), which is no longer trained. "
+        "Read parameters from their module when they are used; do not keep them in lists or closures."
+    )
+
+
+def broadcast_buffers(
+    modules: dict[nn.Module, tuple[str, UnitBinding]], on_meta: set[str], topology: Topology
+) -> None:
+    """Move the modules' buffers to the device with the first rank's values, or note that they have none."""
+    moved: dict[torch.Tensor, torch.Tensor] = {}
+    for module, (prefix, binding) in modules.items():
+        table = buffer_table(module)
+        for name, buffer in table.items():
+            if buffer is None or isinstance(buffer, DTensor):
+                continue
+            full_name = f"{prefix}.{name}" if prefix else name
+            if full_name not in on_meta and buffer not in moved:
+                moved[buffer] = _broadcast(buffer, full_name, topology)
+            table[name] = moved.get(buffer, buffer)
+            if moved.get(buffer, buffer).is_meta:
+                binding.meta_buffers.append((WeakModule(module), name, full_name))
+
+
+def _broadcast(buffer: torch.Tensor, name: str, topology: Topology) -> torch.Tensor:
+    value = torch.empty(buffer.shape, dtype=buffer.dtype, device=topology.device)
+    if not buffer.is_meta:
+        value.copy_(buffer.detach().to_dense())
+    topology.broadcast(value, f"the first value of '{name}'")
+    if buffer.layout != torch.strided:
+        value = value.to_sparse(layout=buffer.layout)
+    elif buffer.device == value.device:  # others may hold the same tensor
+        if not torch.equal(buffer, value):
+            buffer.detach().copy_(value)
+        return buffer
+    return value.requires_grad_(buffer.requires_grad)

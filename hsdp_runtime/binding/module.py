@@ -1,0 +1,190 @@
+"""What a sharded model gains: `HSDPModule` is mixed into its class."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial, wraps
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from ..compat.modules import CONVERT, buffer_table
+from ..errors import HSDPError
+from ..params.uninitialised import poison
+from ..scheduler.join import joined
+from ..scheduler.runtime import Runtime
+from .calls import bindings_in, wrap_method
+from .weights import UnitBinding
+
+
+class HSDPModule(nn.Module):
+    """A module that `hsdp()` has sharded. It is still an instance of its own class."""
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Accumulate gradients without finishing them. The next backward outside the block does that."""
+        before = {runtime: runtime.residency.sync for runtime in _runtimes(self)}
+        self.set_requires_grad_sync(False)
+        try:
+            yield
+        finally:
+            for runtime, sync in before.items():
+                runtime.residency.sync = sync
+
+    def set_requires_grad_sync(self, flag: bool) -> None:
+        """`no_sync()` as a switch. What counts is its position when backward runs."""
+        if flag not in (True, False):
+            raise HSDPError(f"set_requires_grad_sync takes True or False, not {flag!r}.")
+        for runtime in _runtimes(self):
+            runtime.set_sync(bool(flag))
+
+    def set_requires_gradient_sync(self, flag: bool) -> None:
+        """`set_requires_grad_sync` in FSDP2's spelling, which trainers look for."""
+        self.set_requires_grad_sync(flag)
+
+    def unsharded(self, writeback: bool = False) -> AbstractContextManager[None]:
+        """Show whole weights in place of shards. With `writeback`, rank 0's edits to them are kept."""
+        return unsharded(bindings_in(self), writeback)
+
+    def join(self) -> AbstractContextManager[None]:
+        """Let ranks take different paths through the model. Gradients are final when the block ends."""
+        first, *others = dict.fromkeys(binding.scheduler.unit.coordinator for binding in bindings_in(self))
+        if others:
+            raise HSDPError("join() needs all units of the model to be sharded over the same set of ranks.")
+        return joined(first)
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> "HSDPModule":
+        """Make room for the tensors that have no values. Running raises until each has been written."""
+        schedulers = [binding.scheduler for binding in bindings_in(self)]
+        home = schedulers[0].runtime.pool.accelerator.device
+        if device is not None and torch.device(device).type not in (home.type, "cpu"):
+            raise HSDPError(f"This model is sharded on {home} and cannot move to {device}.")
+        for scheduler in schedulers:
+            if scheduler.unit.notice_edits():
+                scheduler.runtime.residency.invalidate()
+            for param in scheduler.unit.params:
+                param.expect_values()
+        _allocate_buffers(self, home, recurse)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        for binding in bindings_in(self):
+            for param in binding.scheduler.unit.params:
+                param.set_grad(param.param.grad)  # `main_grad` mirrors the `.grad` that was just cleared
+        for runtime in _runtimes(self):
+            runtime.catch_up()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HSDPModule":
+        if hasattr(super(), "__deepcopy__"):
+            return super().__deepcopy__(memo)  # type: ignore[misc]
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise HSDPError(
+            f"A sharded {type(self).__name__} cannot be pickled. Use save() or full_state_dict()."
+        )
+
+
+def _runtimes(model: nn.Module) -> list[Runtime]:
+    return list(dict.fromkeys(binding.scheduler.runtime for binding in bindings_in(model)))
+
+
+@contextmanager
+def unsharded(bindings: list[UnitBinding], writeback: bool) -> Iterator[None]:
+    for coordinator in dict.fromkeys(binding.scheduler.unit.coordinator for binding in bindings):
+        coordinator.mode.meet()
+    with ExitStack() as stack:
+        for binding in bindings:
+            if binding.scheduler.unit.params:
+                show = partial(binding.show, runs=False)
+                stack.enter_context(binding.scheduler.in_full_precision(show, writeback))
+        yield
+
+
+def _allocate_buffers(model: nn.Module, device: torch.device, recurse: bool) -> None:
+    """Give memory to the buffers that have none, marked so that they still count as uninitialised."""
+    made: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules() if recurse else [model]:
+        table = buffer_table(module)
+        for name, buffer in table.items():
+            if buffer is not None and buffer.is_meta:
+                if buffer not in made:
+                    made[buffer] = poison(torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
+                table[name] = made[buffer]
+
+
+def _convert(
+    model: HSDPModule, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+) -> nn.Module:
+    """`to()` and its like, which frameworks call out of habit: fine if the shards can stay as they are."""
+    schedulers = [binding.scheduler for binding in bindings_in(model)]
+    if not schedulers:  # a new model, made with `type(model)(...)`
+        return getattr(super(HSDPModule, model), CONVERT)(convert, recurse)
+    for scheduler in schedulers:
+        for param in scheduler.unit.params:
+            probe = convert(param.local.new_empty(0))
+            if probe.dtype != param.local.dtype or probe.device not in (
+                param.local.device,
+                param.counter.device,
+            ):
+                raise HSDPError(
+                    f"'{param.name}' is sharded and cannot be converted to {probe.dtype} on {probe.device}. "
+                    "Convert the model before hsdp(), or pass param_dtype or cpu_offload."
+                )
+    for module in model.modules() if recurse else [model]:
+        buffers = buffer_table(module)
+        buffers.update({name: convert(buffer) for name, buffer in buffers.items() if buffer is not None})
+    return model
+
+
+def check_names_are_free(model: nn.Module) -> None:
+    for name in ("no_sync", "set_requires_grad_sync", "unsharded", "join"):
+        own = isinstance(getattr(model, name, None), nn.Module | torch.Tensor) or name in vars(model)
+        if own or (hasattr(type(model), name) and not isinstance(model, HSDPModule)):
+            raise HSDPError(f"{type(model).__name__}.{name} would clash with HSDPModule.{name}. Rename it.")
+
+
+def _exporter(base: type[nn.Module], method: Callable[..., Any]) -> Callable[..., Any]:
+    """Hugging Face's `save_pretrained` is often called on one rank alone, so it must start no collective."""
+
+    @wraps(method)
+    def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = kwargs.get("state_dict") or model.state_dict()
+        if any(isinstance(value, DTensor) for value in state.values()):
+            raise HSDPError(
+                f"{type(model).__name__}.save_pretrained() would see only this rank's shards. "
+                "Call hsdp_runtime.save_pretrained(model, folder) on all ranks."
+            )
+        # It hands the state to other methods, which would run gathered.
+        sharded, model.__class__ = type(model), base
+        try:
+            return method(model, *args, **kwargs)
+        finally:
+            model.__class__ = sharded
+
+    return save_pretrained
+
+
+@cache
+def sharded_class(base: type[nn.Module]) -> type[HSDPModule]:
+    """It keeps the name of `base`, by which libraries such as transformers look a model's class up."""
+    if issubclass(base, HSDPModule):
+        return base
+    members: dict[str, Any] = {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        CONVERT: _convert,
+    }
+    for name in dir(base):
+        is_own = name == "forward" or not (name.startswith("_") or hasattr(nn.Module, name))
+        if is_own and inspect.isfunction(method := inspect.getattr_static(base, name)):
+            exports = name == "save_pretrained"
+            members[name] = _exporter(base, method) if exports else wrap_method(method, name)
+    bases = (HSDPModule,) if base is nn.Module else (HSDPModule, base)
+    return cast(type[HSDPModule], type(base.__name__, bases, members))

@@ -1,0 +1,121 @@
+"""A sharded model as the features around the core see it. They import the core only from here."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from .binding.calls import bindings_in
+from .binding.install import SUCCESSOR, successor_of
+from .binding.module import HSDPModule, unsharded
+from .comm.mesh import Topology
+from .params.layout import shard_range
+from .params.param import ShardedParam, find_sharded, local_part
+from .params.uninitialised import lacks_values, poison
+from .params.unsharded import UnshardedParameter
+from .scheduler.residency import Residency, Unit
+from .scheduler.runtime import Runtime
+
+__all__ = [
+    "HSDPModule",
+    "ShardedParam",
+    "find_sharded",
+    "lacks_values",
+    "local_part",
+    "poison",
+    "shard_range",
+    "successor_of",
+]
+
+
+def units_in(model: nn.Module) -> list[Unit]:
+    return [binding.scheduler.unit for binding in bindings_in(model)]
+
+
+def topologies_in(model: nn.Module) -> list[Topology]:
+    """The meshes that the model is sharded over, the root's first. A plain model has none."""
+    return list(dict.fromkeys(binding.topology for binding in bindings_in(model)))
+
+
+def ignores_params(params: Iterable[torch.Tensor]) -> Topology | None:
+    """The mesh of these parameters' model, if `hsdp()` left some of that model's parameters as they were."""
+    links = {sharded.scheduler: sharded.topology for sharded in map(find_sharded, params) if sharded}
+    return next(
+        (mesh for link, mesh in links.items() if (it := link()) and it.unit.options.ignores_params), None
+    )
+
+
+def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    """The sharded parameter behind a weight that a running unit or `unsharded()` shows, else `tensor`."""
+    return tensor.sharded.param if isinstance(tensor, UnshardedParameter) else tensor
+
+
+def name_before_sharding(param: torch.Tensor) -> str | None:
+    """The name of a parameter that `hsdp()` has replaced."""
+    link = param.__dict__.get(SUCCESSOR)
+    return link and link.name
+
+
+def is_unsharded(model: nn.Module) -> bool:
+    """Whether the code runs inside the model's `unsharded()`."""
+    return any(unit.residency is Residency.FULL_PRECISION for unit in units_in(model))
+
+
+def unshard(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """`unsharded()` for the units that these modules hold or lie in."""
+    return unsharded(list(dict.fromkeys(each for module in modules for each in bindings_in(module))), False)
+
+
+def uninitialised_tensors(model: nn.Module) -> list[torch.Tensor]:
+    """The parameters and buffers from the meta device that nothing has written on this rank."""
+    found = []
+    for binding in bindings_in(model):
+        unit = binding.scheduler.unit
+        unit.check()
+        if unit.notice_edits():  # an edit is reported only once, so the scheduler would miss it
+            binding.scheduler.runtime.residency.invalidate()
+        found += [param.param for param in unit.params if param.uninitialised]
+        found += [buffer for buffer, _ in binding.uninitialised_buffers()]
+    return found
+
+
+def full_tensors(params: Iterable[ShardedParam]) -> Iterator[tuple[ShardedParam, torch.Tensor]]:
+    """The whole value of each parameter, gathered one unit at a time. A collective."""
+    wanted = dict.fromkeys(params)
+    for scheduler in dict.fromkeys(param.scheduler() for param in wanted):
+        assert scheduler is not None
+        unit = scheduler.unit
+        for param, weight in zip(unit.params, unit.weights(unit.gather_full_precision()), strict=True):
+            if param in wanted:
+                parallel = param.as_parallel(weight)
+                yield param, parallel.full_tensor() if isinstance(parallel, DTensor) else weight
+
+
+def _runtimes(params: Iterable[torch.Tensor]) -> list[Runtime]:
+    links = dict.fromkeys(
+        sharded.scheduler for param in params if (sharded := find_sharded(as_parameter(param)))
+    )
+    return list(dict.fromkeys(scheduler.runtime for link in links if (scheduler := link())))
+
+
+def meet(params: Iterable[torch.Tensor]) -> list[Runtime]:
+    """Inside `join()`, wait for all ranks and finish the gradients, before something that all must do."""
+    runtimes = _runtimes(params)
+    for coordinator in dict.fromkeys(runtime.coordinator for runtime in runtimes):
+        coordinator.mode.meet()
+    return runtimes
+
+
+def require_final_gradients(params: Iterable[torch.Tensor], action: str) -> None:
+    """Raise if any of `params` is pending from `no_sync()`. Inside `join()`, all ranks meet here."""
+    for runtime in meet(params):
+        runtime.require_final_gradients(action)
+
+
+def weights_changed(params: Iterable[torch.Tensor]) -> None:
+    """Call on every rank after writing shards in a way that version counters may miss."""
+    for runtime in _runtimes(params):
+        runtime.residency.refresh()
+        runtime.called_directly.clear()

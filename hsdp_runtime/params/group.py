@@ -1,0 +1,169 @@
+"""The parameters of a unit that travel together: one mesh, one format, one flat shard, both directions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from ..comm.accelerator import BufferPool
+from ..comm.collectives import GATHER, Communicator, Traffic, Transfer
+from ..options import Options
+from .format import Format, OffloadedFormat
+from .layout import layout_for
+from .param import ShardedParam
+from .reduction import Reduction
+from .unsharded import UnshardedParameter
+
+Allocate = Callable[[int, torch.dtype], Tensor]
+Gradients = Mapping[ShardedParam, Tensor | None]
+_grad_dtype = attrgetter("grad_dtype")
+
+
+def make_groups(
+    params: Sequence[ShardedParam], options: Options, traffic: Traffic, pool: BufferPool
+) -> list["ParamGroup"]:
+    kinds: dict[object, list[ShardedParam]] = {}
+    for param in params:
+        kinds.setdefault((param.topology, param.dtype, param.on_host, bool(param.shape)), []).append(param)
+    return [ParamGroup(members, options, traffic, pool) for members in kinds.values()]
+
+
+class Gather:
+    """A group's all-gather in flight. Small weights arrive in `message`, and large ones in `buffer`."""
+
+    __slots__ = ("buffer", "dtype", "message", "nbytes", "transfer")
+
+    def __init__(self, dtype: torch.dtype, transfer: Transfer) -> None:
+        self.dtype, self.transfer, self.nbytes = dtype, transfer, 0
+        self.message: Tensor | None = None
+        self.buffer: Tensor | None = None
+
+
+class ParamGroup:
+    """It moves bytes when it is told to. When that happens is the scheduler's business."""
+
+    def __init__(
+        self, params: list[ShardedParam], options: Options, traffic: Traffic, pool: BufferPool
+    ) -> None:
+        first = params[0]
+        self.params, self.topology, self._options, self._traffic = params, first.topology, options, traffic
+        # Scalars are not split, so they are gathered from this rank alone.
+        self._shards = self.topology.shard if first.shape else Communicator()
+        kind = OffloadedFormat if first.on_host else Format
+        self.format = kind(first.dtype, options.param_dtype, self.topology.accelerator)
+        dtypes = (self.format.dtype, self.format.compute_dtype)
+        shapes = [param.shape for param in params]
+        self.layout = layout_for(shapes, dtypes, self._shards.size, self.topology.device)
+        self.shard = self.format.allocate(self.layout.width, pool).zero_()
+        for param, offset in zip(params, self.layout.offsets, strict=True):
+            param.move_into(self.shard[offset:])
+        self._views = [
+            (param.counter, param.shape, param.stride, start, param)
+            for param, start in zip(params, self.layout.starts, strict=True)
+        ]
+        #: The last unsharded buffer, for as long as the program keeps a view of it.
+        self._lent: ref[torch.UntypedStorage] | None = None
+        #: Level 1 adds up gradients here, unsharded. None stands for one that only other ranks have.
+        self.accumulated: dict[ShardedParam, Tensor | None] = {}
+        #: Those of the latest plan, and older ones that still hold gradients.
+        self.reductions: list[Reduction] = []
+        self._plan: tuple[object, list[Reduction]] = None, []
+
+    # From shards to weights
+
+    def start_gather(self, dtype: torch.dtype, pool: BufferPool, allocate: Allocate) -> Gather:
+        layout, ranks = self.layout, self._shards.size
+        gather, outputs = Gather(dtype, Transfer(self.topology.channel.orphans)), []
+        if layout.packed_width:
+            gather.message = pool.take(ranks * layout.packed_width, dtype)
+            outputs.append(gather.message)
+        if layout.large:
+            buffer = gather.buffer = allocate(layout.unsharded_numel, dtype)
+            outputs += [buffer.narrow(0, layout.starts[at], ranks * chunk) for at, _, chunk in layout.large]
+        if outputs:
+            issue = partial(self._all_gather, gather.transfer, outputs)
+            self.format.send(self.shard, dtype, gather.transfer, issue)
+            gather.nbytes = ranks * layout.width * dtype.itemsize if ranks > 1 else 0
+        return gather
+
+    def _all_gather(self, transfer: Transfer, outputs: list[Tensor], shard: Tensor) -> None:
+        parts = shard.split_with_sizes(self.layout.splits) if len(outputs) > 1 else [shard]
+        self._shards.all_gather(transfer, outputs, parts)
+
+    def finish_gather(self, gather: Gather, pool: BufferPool, allocate: Allocate) -> Tensor:
+        """Make the compute stream wait, and return the unsharded buffer."""
+        self._traffic.wait(GATHER, gather.transfer)
+        buffer = (
+            allocate(self.layout.unsharded_numel, gather.dtype) if gather.buffer is None else gather.buffer
+        )
+        if gather.message is not None:
+            self.layout.packings[gather.dtype].unpack(gather.message, buffer)
+            pool.give_back(gather.message)
+        return buffer
+
+    def discard_gather(self, gather: Gather, pool: BufferPool) -> None:
+        self._traffic.wait(GATHER, gather.transfer)
+        if gather.message is not None:
+            pool.give_back(gather.message)
+
+    def lend(self, buffer: Tensor) -> None:
+        """Let go of an unsharded buffer. Whoever has a view of a weight keeps its bytes."""
+        self._lent = ref(buffer.untyped_storage())
+
+    def reclaim(self, buffer: Tensor) -> Tensor:
+        """If views of the last buffer live on, bring them up to date and use that buffer again."""
+        lent, self._lent = self._lent() if self._lent else None, None
+        return buffer if lent is None else buffer.new_empty(0).set_(lent, 0, buffer.shape, (1,)).copy_(buffer)
+
+    def unsharded_params(self, buffer: Tensor) -> list[Tensor]:
+        """A view of `buffer` for each parameter, with no autograd history yet."""
+        weights = []
+        for counter, shape, stride, start, param in self._views:
+            weight = counter.detach()
+            weight.data = buffer.as_strided(shape, stride, start)  # this keeps the version counter
+            weight.__dict__, weight.__class__ = param.attributes, UnshardedParameter
+            weights.append(weight)
+        return weights
+
+    # From gradients to shards
+
+    def plan(self, trainable: Sequence[bool]) -> list[Reduction]:
+        """The reductions that carry the gradients of the `trainable` parameters, one for each dtype."""
+        key = trainable, [*map(_grad_dtype, self.params)]
+        if key != self._plan[0]:
+            kinds: dict[torch.dtype, list[ShardedParam]] = {}
+            for param, trains in zip(self.params, trainable, strict=True):
+                if trains:
+                    kinds.setdefault(param.grad_dtype, []).append(param)
+            planned = [self._reduction(params) for params in kinds.values()]
+            holding = [reduction for reduction in self.reductions if reduction.held]
+            self.reductions, self._plan = list(dict.fromkeys(holding + planned)), (key, planned)
+        return self._plan[1]
+
+    def _reduction(self, params: list[ShardedParam]) -> Reduction:
+        for old in self.reductions:
+            if old.params == params and old.grad_dtype == params[0].grad_dtype:
+                return old
+        return Reduction(params, self.format, self._shards, self._options, self._traffic)
+
+    def accumulate(self, grads: Gradients) -> None:
+        """Add the gradients of this group's trainable parameters to `accumulated`, with no communication."""
+        for param in self.params:
+            if param.param.requires_grad:
+                total, grad = self.accumulated.setdefault(param, None), grads.get(param)
+                if grad is not None and total is not None:
+                    total.add_(grad)
+                elif grad is not None:
+                    wide = torch.promote_types(
+                        param.grad_dtype, self._options.reduce_dtype or param.grad_dtype
+                    )
+                    self.accumulated[param] = grad.new_zeros(
+                        grad.shape, dtype=wide, layout=torch.strided
+                    ).add_(grad)
+
+    def forget_gradients(self) -> None:
+        """Start afresh, without waiting for what is in flight."""
+        self.accumulated, self.reductions, self._plan = {}, [], (None, [])

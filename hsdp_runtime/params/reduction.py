@@ -1,0 +1,245 @@
+"""The way of some gradients from autograd's unsharded tensors to the averaged shards in `.grad`."""
+
+from collections import deque
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import reduce
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from ..comm.accelerator import BufferPool
+from ..comm.collectives import ALL_REDUCE, REDUCE_SCATTER, Communicator, Traffic, Transfer
+from ..compat.tensors import has_private_format, version_of
+from ..errors import HSDPError
+from ..options import Options, ShardLevel
+from .format import Format
+from .layout import layout_for
+from .param import ShardedParam
+
+# A large gradient that has to be cast goes in pieces of this size, so that its wide copy never exists whole.
+_PIECE_BYTES = 2**28
+
+
+class Stage(IntEnum):
+    """How far a gradient has come. It may wait at a stage for those of later micro-batches."""
+
+    SCATTERING = 0  # being summed over the shard group
+    SCATTERED = 1
+    AVERAGING = 2  # scaled, and being summed over the replicas
+    AVERAGED = 3
+
+
+class Reduction:
+    """The compute stream allocates the buffers and waits for the collectives. All arithmetic on large
+    tensors runs on the reduce stream.
+    """
+
+    def __init__(
+        self,
+        params: list[ShardedParam],
+        format: Format,
+        shards: Communicator,
+        options: Options,
+        traffic: Traffic,
+    ) -> None:
+        first, topology = params[0], params[0].topology
+        self.params, self._format, self._shards, self._traffic = params, format, shards, traffic
+        self._topology, self._stream = topology, topology.accelerator.reduce_stream
+        self.grad_dtype = first.grad_dtype
+        #: The dtype of the sums.
+        self.dtype = (
+            self.grad_dtype if self.grad_dtype.is_complex else options.reduce_dtype or self.grad_dtype
+        )
+        if not topology.can_reduce(self.dtype):
+            raise HSDPError(
+                f"The gradient of '{first.name}' is {self.dtype}, which this device cannot reduce. "
+                "Pass reduce_dtype=torch.float32."
+            )
+        # Level 1 adds up micro-batches before it sends them, and half precision would round that sum.
+        is_narrow = (format.compute_dtype.itemsize, self.dtype) == (2, torch.float32)
+        as_made = is_narrow and shards.widens and options.level != ShardLevel.SHARD_OPT
+        self.message_dtype = format.compute_dtype if as_made else self.dtype
+        shapes = [param.shape for param in params]
+        self.layout = layout_for(shapes, (self.message_dtype,), shards.size, topology.device)
+        # The mean's divisor is applied to the shard. A sum in fp16 could overflow and a mean underflow, so
+        # there the divisor's square root comes before the sums, and the rest after them.
+        scale, root = options.grad_scale / topology.size, 2 ** (((topology.size - 1).bit_length() + 1) // 2)
+        self._message_scale, self._shard_scale, self._final_scale = 1.0, scale, 1.0
+        if self.dtype is torch.float16:
+            self._message_scale, self._shard_scale, self._final_scale = 1 / root, 1.0, scale * root
+        self._converts = self.message_dtype is not format.compute_dtype or self._message_scale != 1
+        #: Equal on ranks whose messages carry the same parameters.
+        self.checksum = crc32(" ".join(param.name for param in params).encode())
+        self._orphans = topology.channel.orphans
+        self.reset()
+
+    def reset(self) -> None:
+        #: The flat shards of gradients at each stage.
+        self.held: dict[Stage, list[Tensor]] = {}
+        #: The parameters for which this rank has contributed a gradient.
+        self.produced: set[ShardedParam] = set()
+        self._transfers: list[Transfer] = []
+        self._averaging: Transfer | None = None
+        self._pooled: list[Tensor] = []
+        self._sent_in_place: list[tuple[ShardedParam, Tensor, int]] = []
+
+    def start_scatter(self, grads: Sequence[Tensor | None], pool: BufferPool) -> int:
+        """Start the sum over the shard group, with zeros for None. Returns the bytes of the messages."""
+        layout, ranks, dtype = self.layout, self._shards.size, self.message_dtype
+        total, transfer = pool.accelerator.empty(layout.width, self.dtype), Transfer(self._orphans)
+        totals, messages = total.split_with_sizes(layout.splits) if layout.large else [total], []
+        if layout.packed_width:
+            messages.append(pool.take(ranks * layout.packed_width, dtype))
+            small = [grads[index] for index in layout.small] if layout.large else grads
+            layout.packings[dtype].pack(small, messages[0], self._message_scale)
+        self._pooled, self._transfers = messages.copy(), [transfer]
+        large = [self._as_message(grads[at], self.params[at], ranks * chunk) for at, _, chunk in layout.large]
+        messages += [] if self._converts else large
+        if messages:
+            self._shards.reduce_scatter(transfer, totals[: len(messages)], messages)
+        if large and self._converts:
+            self._send_in_pieces(totals[len(messages) :], large, pool)
+        if not self.params[
+            0
+        ].shape:  # unlike a reduce-scatter, this gives every rank the same bits of a scalar
+            self._topology.shard.all_reduce(transfer, total)
+        self.held[Stage.SCATTERING] = [total]
+        self.produced.update(
+            [param for param, grad in zip(self.params, grads, strict=True) if grad is not None]
+        )
+        return ranks * layout.width * dtype.itemsize if self._topology.shard.size > 1 else 0
+
+    def _as_message(self, grad: Tensor | None, param: ShardedParam, numel: int) -> Tensor:
+        """A large gradient as flat, padded memory: autograd's own tensor wherever that will do."""
+        if (
+            grad is not None
+            and (self._converts or grad.dtype is self.message_dtype)
+            and (grad.layout, grad.numel()) == (torch.strided, numel)
+            and grad.is_contiguous()
+            and not (grad.storage_offset() % 2 or grad.is_conj() or grad.is_neg() or has_private_format(grad))
+        ):
+            self._sent_in_place.append((param, grad, version_of(grad)))
+            return grad.view(-1)
+        message = self._topology.accelerator.empty(numel, self.message_dtype)
+        filled = 0 if grad is None else grad.numel()
+        if grad is not None:
+            message[:filled].view(grad.shape).copy_(grad.to_dense())
+        message[filled:].zero_()
+        return message
+
+    def _send_in_pieces(self, totals: Sequence[Tensor], grads: list[Tensor], pool: BufferPool) -> None:
+        """Cast and scale on the reduce stream, into one buffer while the other one travels."""
+        ranks, dtype = self._shards.size, self.message_dtype
+        step = max(_PIECE_BYTES // ranks // 512, 1) * 512 // dtype.itemsize
+        pieces = [
+            piece
+            for total, grad in zip(totals, grads, strict=True)
+            for piece in zip(total.split(step), grad.view(ranks, -1).split(step, dim=1), strict=True)
+        ]
+        buffers = [pool.take(max(part.numel() for _, part in pieces), dtype) for _ in pieces[:2]]
+
+        def send() -> None:
+            in_flight: deque[Transfer] = deque()
+            for index, (total, part) in enumerate(pieces):
+                if len(in_flight) == len(buffers):
+                    self._traffic.wait(REDUCE_SCATTER, in_flight[0])
+                    in_flight.popleft().finish_sums()
+                message = buffers[index % len(buffers)][: part.numel()]
+                message.view(part.shape).copy_(part)
+                if self._message_scale != 1:
+                    message.mul_(self._message_scale)
+                in_flight.append(Transfer(self._orphans))
+                self._shards.reduce_scatter(in_flight[-1], [total], [message])
+            self._transfers += in_flight
+
+        self._pooled += buffers
+        self._stream.keep(grads)
+        self._stream.run(send)
+
+    def finish_scatter(self, pool: BufferPool) -> None:
+        """Wait for the messages, and add their sum to that of earlier micro-batches."""
+        transfers, self._transfers = self._transfers, []
+        for transfer in transfers:
+            self._traffic.wait(REDUCE_SCATTER, transfer)
+        totals = self.held.pop(Stage.SCATTERED, []) + self.held.pop(Stage.SCATTERING)
+        if len(totals) > 1 or transfers[-1].sums:
+            self._stream.keep(totals, *(transfer.sums for transfer in transfers))
+            totals = [self._stream.run(self._sum_up, transfers, totals)]
+        self.held[Stage.SCATTERED] = totals
+        while self._pooled:
+            pool.give_back(self._pooled.pop())
+        sent, self._sent_in_place = self._sent_in_place, []
+        for param, grad, version in sent:
+            if version_of(grad) != version:
+                raise HSDPError(
+                    f"The gradient of '{param.name}' was overwritten while it was being sent. A backward "
+                    "function or hook must not reuse a tensor that it has returned. Return a clone."
+                )
+
+    def _sum_up(self, transfers: list[Transfer], totals: list[Tensor]) -> Tensor:
+        for transfer in transfers:
+            transfer.finish_sums()
+        return reduce(self._add, totals)
+
+    def _add(self, total: Tensor, more: Tensor) -> Tensor:
+        # A narrow `reduce_dtype` saves traffic. It should not cost precision between micro-batches too.
+        wide = torch.float32 if total.dtype is torch.float16 else total.dtype
+        return total.to(torch.promote_types(wide, self.grad_dtype)).add_(more)
+
+    def start_average(self) -> None:
+        """Scale, and start the sum over the replicas. While one is under way, newer gradients wait."""
+        if Stage.SCATTERED in self.held and Stage.AVERAGING not in self.held:
+            self.held[Stage.AVERAGING] = [self._stream.run(self._average, *self.held.pop(Stage.SCATTERED))]
+
+    def _average(self, total: Tensor) -> Tensor:
+        self._stream.keep(total)
+        if self._shard_scale != 1:
+            total.mul_(self._shard_scale)
+        replicas = self._topology.replicate
+        if replicas.size > 1 and len(total):
+            total = total.to(self.dtype)
+            self._averaging = replicas.all_reduce(Transfer(self._orphans), total)
+            self._traffic.issued(ALL_REDUCE, total.nbytes)
+        return total
+
+    def wait_for_average(self) -> None:
+        transfer, self._averaging = self._averaging, None
+        if transfer is not None:
+            self._traffic.wait(ALL_REDUCE, transfer)
+
+    def finish_average(self, pool: BufferPool) -> None:
+        if Stage.AVERAGING in self.held:
+            self.wait_for_average()
+            total = self._format.store_gradient(self.held.pop(Stage.AVERAGING)[0], pool)
+            self.held.setdefault(Stage.AVERAGED, []).append(total)
+
+    def merge_averages(self) -> None:
+        """Keep one sum of what has been averaged. The reduce stream must have finished with it."""
+        if Stage.AVERAGED in self.held:
+            self.held[Stage.AVERAGED] = [reduce(self._add, self.held[Stage.AVERAGED])]
+
+    def publish(self, used: Sequence[int]) -> list[ShardedParam]:
+        """Add the gradients that some rank `used` to `.grad`, and return their parameters."""
+        self.merge_averages()
+        (total,) = self.held[Stage.AVERAGED]
+        if self._final_scale != 1:
+            total = total.to(torch.promote_types(total.dtype, self.grad_dtype)).mul_(self._final_scale)
+        total = total.to(self.grad_dtype)
+        self.reset()
+        updated, base = [], total.storage_offset()
+        for param, offset, is_used in zip(self.params, self.layout.offsets, used, strict=True):
+            if is_used:
+                param.add_to_grad(total.as_strided(param.local_shape, param.stride, base + offset))
+                updated.append(param)
+        return updated
+
+    def erase(self, param: ShardedParam, as_zeros: bool) -> None:
+        """Drop one parameter's gradient from every stage. Nothing may be in flight."""
+        index = self.params.index(param)
+        for totals in self.held.values():
+            for total in totals:
+                total.narrow(0, self.layout.offsets[index], self.layout.chunks[index]).zero_()
+        if not as_zeros:
+            self.produced.discard(param)

@@ -1,0 +1,51 @@
+"""What a module sees in a parameter's place while its unit is unsharded."""
+
+import torch
+from torch import nn
+
+from ..errors import HSDPError
+from .param import LINK, ShardedParam
+
+
+class UnshardedParameter(torch.Tensor):
+    """It computes as a plain tensor, and shares the parameter's attributes, `.grad` and `requires_grad`."""
+
+    __torch_function__ = nn.Parameter.__torch_function__  # the one that does nothing
+
+    @property
+    def sharded(self) -> ShardedParam:
+        return self.__dict__[LINK].follow()
+
+    @property
+    def data(self) -> torch.Tensor:
+        self.sharded.exposed = True
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value.shape != self.shape:
+            raise HSDPError(f"'{self.sharded.name}' cannot change its shape after hsdp().")
+        self.data.copy_(value.detach())
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return None if torch.compiler.is_compiling() else self.sharded.param.grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        self.sharded.param.grad = value
+
+    def requires_grad_(self, mode: bool = True) -> "UnshardedParameter":
+        sharded = self.sharded
+        sharded.param.requires_grad_(mode)
+        if not mode:
+            self.detach_()
+        elif not self.requires_grad and (scheduler := sharded.scheduler()):
+            scheduler.unfreeze(sharded, self)
+        return self
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(bool(value))
+        else:
+            super().__setattr__(name, value)

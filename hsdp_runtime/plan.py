@@ -1,0 +1,233 @@
+"""What `hsdp()` will do to a model: its units, and the owner of each parameter. Changes nothing."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from .binding.calls import wrapper_of
+from .binding.install import successor_of
+from .comm.mesh import Topology
+from .compat.modules import child_table, parameter_table
+from .compat.tensors import torch_misplaces_rows
+from .errors import HSDPError
+from .options import Options, ShardLevel
+from .params.format import compute_dtype
+from .params.param import find_sharded, local_part, sharded_spec
+from .scheduler.residency import Traits
+from .selection import Members, choose_units
+
+
+@dataclass
+class ParamPlan:
+    name: str
+    original: nn.Parameter
+    #: Each module that has the parameter, with its name for it.
+    holders: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class UnitPlan:
+    name: str
+    members: Members
+    params: list[ParamPlan] = field(default_factory=list)
+    #: The modules that belong to this unit and to none inside it.
+    submodules: list[nn.Module] = field(default_factory=list)
+    holds_units: bool = False
+
+    @property
+    def is_embedding(self) -> bool:
+        return len(self.params) == 1 and all(isinstance(member, nn.Embedding) for member in self.members)
+
+
+#: Units that lie inside one another, outermost first.
+Chain = tuple[UnitPlan, ...]
+
+
+class Plan:
+    def __init__(
+        self, model: nn.Module, units: Any, ignored: Any, topology: Topology, options: Options
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise HSDPError(f"hsdp() takes an nn.Module, not {type(model).__name__}.")
+        if wrapper_of(model):
+            raise HSDPError(
+                f"This {type(model).__name__} is already sharded, by itself or as part of a parent. "
+                "Call hsdp() once for each module, children first."
+            )
+        self.names = {module: name for name, module in model.named_modules()}
+        self._options = options
+        self.units = [UnitPlan(type(model).__name__, (model,))] + [
+            UnitPlan("+".join(self.names[member] for member in members), members)
+            for members in choose_units(model, units, self.names)
+        ]
+        self._unit_of = {member: unit for unit in self.units for member in unit.members}
+        #: The modules that no earlier `hsdp()` has claimed, each with the units around it.
+        self.chains: dict[nn.Module, Chain] = {}
+        self._walk(model, ())
+        self.ignored: list[ParamPlan] = []
+        #: Tied to a parameter that an earlier `hsdp()` has sharded, and so left to that one's unit.
+        self.tied_to_earlier: list[ParamPlan] = []
+        self._assign_owners(_ignored_ids(ignored, model))
+        originals = [param for unit in self.units for param in unit.params]
+        for param in originals:
+            _check_parameter(param, topology)
+        _check_no_overlap(originals)
+        self._kept = self._keep_gathered()
+
+    def _walk(self, module: nn.Module, around: Chain) -> None:
+        if wrapper_of(module) or module in self._unit_of:
+            for unit in around:
+                unit.holds_units = True
+        if wrapper_of(module):
+            return
+        if isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None:
+            raise HSDPError(
+                f"'{self.names[module] or type(module).__name__}' is a TorchScript module, which reads its "
+                "parameters where hsdp() cannot gather them. Shard the original module; torch.compile works."
+            )
+        chain = (*around, self._unit_of[module]) if module in self._unit_of else around
+        self.chains[module] = _common(self.chains.get(module, chain), chain)
+        for child in child_table(module).values():
+            if child is not None and self._unit_of.get(child) not in chain:
+                self._walk(child, chain)
+
+    def _assign_owners(self, ignored: set[int]) -> None:
+        """A parameter goes to the nearest unit that holds all its users."""
+        found: dict[int, tuple[ParamPlan, Chain]] = {}
+        for module, chain in self.chains.items():
+            if module not in self._unit_of and any(id(param) not in ignored for param in module.parameters()):
+                chain[-1].submodules.append(module)
+            for name, param in parameter_table(module).items():
+                if param is not None:
+                    full_name = f"{self.names[module]}.{name}".removeprefix(".")
+                    plan, around = found.get(id(param)) or (ParamPlan(full_name, param), chain)
+                    plan.holders.append((module, name))
+                    found[id(param)] = plan, _common(around, chain)
+        for key, (plan, chain) in found.items():
+            earlier = find_sharded(plan.original) or successor_of(plan.original)
+            (
+                self.tied_to_earlier if earlier else self.ignored if key in ignored else chain[-1].params
+            ).append(plan)
+
+    def _keep_gathered(self) -> set[UnitPlan]:
+        """The units that stay unsharded after their forward."""
+        if self._options.level != ShardLevel.SHARD_OPT_GRAD_PARAM:
+            return set(self.units)
+        # Backward gathers neither the root, the last unit nor an embedding, so keeping those saves least.
+        ends, last_first = (self.units[0], self.units[-1]), self.units[::-1]
+        kept, left = set(), self._options.keep_gathered
+        for unit in sorted(last_first, key=lambda unit: unit in ends or unit.is_embedding):
+            size = sum(
+                local_part(param.original).numel()
+                * compute_dtype(param.original.dtype, self._options.param_dtype).itemsize
+                for param in unit.params
+            )
+            if 0 < size <= left:
+                kept.add(unit)
+                left -= size
+        return kept
+
+    def traits(self, unit: UnitPlan) -> Traits:
+        return Traits(len(unit.members), unit.holds_units, unit not in self._kept, not unit.is_embedding)
+
+    def describe(self) -> dict[str, str]:
+        """What must be equal on all ranks, in words fit for an error."""
+        facts = {}
+        for unit in self.units:
+            facts[f"unit '{unit.name}'"] = "present"
+            for param in unit.params:
+                state = "trainable" if param.original.requires_grad else "frozen"
+                facts[f"parameter '{param.name}'"] = (
+                    f"{_kind(param.original)}, {state}, in unit '{unit.name}'"
+                )
+        return facts | {f"buffer '{name}'": _kind(buffer) for name, buffer in self._buffers().items()}
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        return {
+            name: buffer
+            for module in self.chains
+            for name, buffer in module.named_buffers(self.names[module], False, remove_duplicate=False)
+        }
+
+    def on_meta(self) -> list[str]:
+        tensors = {param.name: param.original for unit in self.units for param in unit.params}
+        return [name for name, tensor in (tensors | self._buffers()).items() if tensor.is_meta]
+
+
+def _ignored_ids(ignored: Any, model: nn.Module) -> set[int]:
+    if ignored is None:
+        return set()
+    if isinstance(ignored, torch.Tensor | str) or not isinstance(ignored, Iterable):
+        raise HSDPError(
+            f"ignored_params must be a list of parameters or None, not a {type(ignored).__name__}."
+        )
+    known, params = {id(param) for param in model.parameters()}, list(ignored)
+    for param in params:
+        if id(param) not in known:
+            raise HSDPError(
+                f"ignored_params has a {type(param).__name__} that is not a parameter of the model. "
+                "Pass parameters, such as model.head.parameters()."
+            )
+        if sharded := find_sharded(param) or successor_of(param):
+            raise HSDPError(f"ignored_params has '{sharded.name}', which an earlier hsdp() has sharded.")
+    return set(map(id, params))
+
+
+def _kind(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
+
+
+def _common(first: Chain, second: Chain) -> Chain:
+    return tuple(unit for unit in first if unit in second)
+
+
+def _check_parameter(param: ParamPlan, topology: Topology) -> None:
+    original, problem = param.original, None
+    if nn.parameter.is_lazy(original):
+        problem = "is lazy and has no shape yet. Run one forward before hsdp()"
+    elif original.layout != torch.strided or not (type(original) is DTensor or _is_plain(original)):
+        problem = f"is a {type(original).__name__} with layout {original.layout}, not a plain dense tensor. "
+        problem += "Register it as a buffer or pass it in ignored_params, so that it stays whole"
+    elif original.grad is not None:
+        problem = (
+            "already has a gradient, which sharding would lose. Step, or call zero_grad(), before hsdp()"
+        )
+    elif isinstance(original, DTensor):
+        try:
+            if torch_misplaces_rows(sharded_spec(original, topology)):
+                problem = (
+                    f"has {len(original)} rows, which tensor and data parallelism split unevenly. torch "
+                    f"{torch.__version__} gathers those in the wrong order: pad them, or upgrade torch"
+                )
+        except (RuntimeError, AssertionError, KeyError, TypeError):
+            problem = (
+                f"is a DTensor on {original.device_mesh}, which cannot be combined with {topology.mesh}. "
+                "Take both as different slices of one mesh with named dimensions"
+            )
+    if problem:
+        raise HSDPError(f"Parameter '{param.name}' {problem}.")
+
+
+def _is_plain(param: torch.Tensor) -> bool:
+    kind = type(param)
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not param.is_quantized
+
+
+def _check_no_overlap(params: list[ParamPlan]) -> None:
+    """Distinct parameters over the same memory are tied, and sharding would untie them."""
+    spans = sorted(
+        (str(tensor.device), tensor.data_ptr(), tensor.nbytes if tensor.is_contiguous() else 1, param.name)
+        for param in params
+        if not isinstance(tensor := param.original, DTensor) and not tensor.is_meta and tensor.numel()
+    )
+    for (device, start, size, name), (other_device, other_start, _, other) in pairwise(spans):
+        if device == other_device and other_start < start + size:
+            raise HSDPError(
+                f"Parameters '{name}' and '{other}' share memory but are different objects. "
+                "Tie them by assigning one Parameter to both, or clone one."
+            )

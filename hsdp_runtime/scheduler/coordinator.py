@@ -1,0 +1,73 @@
+"""What the models on one set of ranks share: their collectives form one sequence."""
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+from ..comm.host import HostChannel
+
+#: For each parameter of a unit, whether its gradient travels.
+Trainable = tuple[bool, ...]
+
+
+class Lockstep:
+    """How ranks take their turns unless they are inside `join()`, which puts a subclass in its place.
+
+    All ranks run the same units in the same order, so each issues a collective as soon as it wants one.
+    """
+
+    #: Whether a synchronising backward fills `.grad` before it returns.
+    finishes_gradients = True
+
+    def __init__(self, channel: HostChannel) -> None:
+        self.channel = channel
+
+    def admit_gather(self, unit_id: int, forward: bool, sync: bool) -> None:
+        """Return when it is the turn of this unit's all-gather."""
+
+    def admit_prefetch(self, unit_id: int, forward: bool, sync: bool) -> bool:
+        """Whether the unit may be gathered now, ahead of its use."""
+        return True
+
+    def admit_reduction(self, unit_id: int, trainable: Trainable, sync: bool) -> tuple[Trainable, bool]:
+        """Return at this reduction's turn, with what travels and whether the replicas average it next."""
+        return trainable, sync
+
+    def note_order(self, earlier_id: int, later_id: int) -> None:
+        """One unit has run after another."""
+
+    def meet(self) -> None:
+        """Come together before something that all ranks must do, such as an optimizer step."""
+
+    def maximum(self, values: list[int]) -> list[int] | None:
+        """The greatest of each value over the ranks, or None if the others may be elsewhere."""
+        return self.channel.maximum(values)
+
+    def note_failed_backward(self) -> bool:
+        """Returns whether this rank can drop that backward's gradients by itself."""
+        return True
+
+    def note_zero_grad(self, name: str) -> None:
+        """The pending gradient of this parameter has been discarded."""
+
+
+class Coordinator:
+    def __init__(self, channel: HostChannel) -> None:
+        self.channel = channel
+        #: By unit id, so that a rank inside `join()` can serve any unit that another asks for.
+        self.schedulers: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.units_made = 0
+        self.mode = Lockstep(channel)
+        #: What `join()` has learnt in earlier blocks.
+        self.joined: Lockstep | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Coordinator":
+        return self
+
+    def maximum(self, values: list[int]) -> list[int] | None:
+        return self.mode.maximum(values)
+
+
+def coordinator_of(channel: HostChannel) -> Coordinator:
+    if channel.coordinator is None:
+        channel.coordinator = Coordinator(channel)
+    return channel.coordinator

@@ -1,1 +1,0 @@
-"""Where bytes live: layout, parameters, gradients, the buffer pool and copies."""

@@ -1,0 +1,69 @@
+"""What `join()` costs. tests/runtime/loops/joined.py checks what it computes."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from training import Net, compare, data, each, loss_of, make_mesh
+from virtual_npu.timeline import watch
+
+from hsdp_runtime import hsdp, stats
+
+
+def host_messages(run):
+    with torch.profiler.profile() as profile:
+        run()
+    return sum(event.name == "gloo:send" for event in profile.events())
+
+
+@on_ranks(2)
+def test_ranks_that_keep_agreeing_exchange_a_few_messages_whatever_the_depth(monkeypatch):
+    monkeypatch.setenv("HSDP_STANDARD_COLLECTIVES", "1")
+
+    def step():
+        for sync in (False, True):
+            model.set_requires_grad_sync(sync)
+            with model.join():
+                loss_of(model(data(0))).backward()
+        with model.join(), torch.no_grad():
+            model(data(0))
+
+    model = hsdp(Net(depth=24), make_mesh())
+    first, _, third = (host_messages(step) for _ in range(3))
+    assert first > 100 and third <= 15
+    assert stats(model).units["layers.0"].gathers == 3 * 5
+
+
+@pytest.mark.parametrize("seed", range(3))
+@on_ranks(4, backend_timeout=30)
+def test_ranks_may_leave_a_path_that_they_had_kept_to(seed):
+    def loop(t):
+        path = []
+        model = t.net(run=lambda layers, x: each(lambda layer, x: layer(x) / 2)([layers[i] for i in path], x))
+
+        def backward(step):
+            draw = random.Random(f"{seed} {step} {dist.get_rank()}")
+            strays = step in (2, 5, 10) and draw.random() < 0.6
+            path[:] = draw.choices(range(3), k=draw.randrange(5)) if strays else range(3)
+            model.layers[1].norm.requires_grad_(not strays or draw.random() < 0.5)
+            with t.join(model):
+                for micro in range(draw.randrange(3) if strays else 1):
+                    loss_of(model(data(10 * step + micro))).backward()
+            model.requires_grad_(True)
+
+        return t.fit(model, backward, steps=12)
+
+    compare(loop, make_mesh(2, 2), atol=1e-5)
+
+
+@on_ranks(4, device="npu")
+def test_replicas_average_while_backward_goes_on():
+    model = hsdp(Net(depth=4), make_mesh(2, 2))
+    batch = data(0)
+    with watch() as device, model.join():
+        loss_of(model(batch)).backward()
+        device.mark("end of backward")
+    kinds = [entry.label or entry.kind for entry in device.trace if entry.action in ("issue", "mark")]
+    assert kinds[: kinds.index("end of backward")].count("all_reduce") == 4
