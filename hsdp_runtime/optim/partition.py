@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..comm.accelerator import Accelerator
+from ..comm.accelerator import Accelerator, PinnedArena
 from .param_entry import ParamEntry
 
 #: For each parameter, the keys of its state that are swapped.
@@ -27,7 +27,7 @@ class HostView(NamedTuple):
 class Partition:
     """State tensors that move between the host and the device together."""
 
-    def __init__(self, swapped: SwappedKeys, device: Accelerator) -> None:
+    def __init__(self, swapped: SwappedKeys, arenas: Mapping[torch.dtype, PinnedArena]) -> None:
         sizes: Counter[torch.dtype] = Counter()
         offsets = {}
         for entry, keys in swapped.items():
@@ -37,7 +37,7 @@ class Partition:
         #: One buffer for each dtype. The widest comes first, so that all stay aligned when they are copied
         #: end to end into a staging buffer.
         self.buffers = {
-            dtype: device.host_empty(sizes[dtype], dtype).zero_()
+            dtype: arenas[dtype].take(sizes[dtype], dtype).zero_()
             for dtype in sorted(sizes, key=lambda dtype: -dtype.itemsize)
         }
         self.nbytes = sum(buffer.nbytes for buffer in self.buffers.values())
@@ -54,12 +54,21 @@ def _shaped_like(template: torch.Tensor, buffer: torch.Tensor, offset: int) -> t
     return buffer.as_strided(template.shape, template.stride(), buffer.storage_offset() + offset)
 
 
-def split_evenly(swapped: SwappedKeys, count: int) -> list[SwappedKeys]:
-    """At most `count` parts of about equal bytes: each parameter, largest first, joins the lightest."""
+def make_partitions(swapped: SwappedKeys, count: int, device: Accelerator) -> list[Partition]:
+    """At most `count` partitions. They share pinned blocks, as each allocation is rounded up."""
     sizes = {
         entry: entry.target.numel() * entry.state_dtype.itemsize * len(keys)
         for entry, keys in swapped.items()
     }
+    # `torch.save` refuses tensors of two dtypes in one storage, so each dtype has an arena of its own.
+    arenas = {entry.state_dtype: PinnedArena(device) for entry in swapped}
+    for dtype, arena in arenas.items():
+        arena.expect(sum(size for entry, size in sizes.items() if entry.state_dtype is dtype))
+    return [Partition(part, arenas) for part in _split_evenly(swapped, sizes, count)]
+
+
+def _split_evenly(swapped: SwappedKeys, sizes: Mapping[ParamEntry, int], count: int) -> list[SwappedKeys]:
+    """Parts of about equal bytes: each parameter, largest first, joins the lightest."""
     parts: list[dict[ParamEntry, tuple[str, ...]]] = [{} for _ in range(min(count, len(swapped)))]
     loads = [0] * len(parts)
     for entry in sorted(swapped, key=lambda entry: -sizes[entry]):

@@ -10,7 +10,7 @@ from ..comm import accelerator
 from ..comm.accelerator import Accelerator, Event
 from ..model import local_part
 from .param_entry import ParamEntry, State
-from .partition import Partition, SwappedKeys, split_evenly
+from .partition import Partition, SwappedKeys, make_partitions
 from .swap_config import OptimizerSwapConfig
 
 #: For each parameter, the copies of its swapped state that are on the device during one update.
@@ -46,8 +46,7 @@ class StateSwap:
 
     def _partition(self, swapped: SwappedKeys, device: torch.device) -> list[Partition]:
         here = {entry: keys for entry, keys in swapped.items() if entry.target.device == device}
-        parts = split_evenly(here, self._config.swap_times)
-        return [Partition(part, accelerator.for_device(device)) for part in parts]
+        return make_partitions(here, self._config.swap_times, accelerator.for_device(device))
 
     def holds(self, entry: ParamEntry, key: str) -> bool:
         return key in self._swapped.get(entry, ())

@@ -1,6 +1,7 @@
 """State swap and offload, mostly on the virtual NPU."""
 
 import copy
+import io
 import math
 from contextlib import nullcontext
 
@@ -69,10 +70,31 @@ def run(swap, steps=4):
 @on_npu
 def test_results_are_equal_bit_for_bit(times, packed):
     optimizer = run(swapping(times, packed_swap=packed))
-    assert pinned_bytes() == 2 * 4 * sum(SIZES) and spare_bytes(optimizer) == 2 * 4 * 4
+    assert 2 * 4 * sum(SIZES) <= pinned_bytes() < 2 * (2 * 4 * sum(SIZES))  # in blocks of a power of two
+    assert spare_bytes(optimizer) == 2 * 4 * 4
     for param, state in optimizer.state.items():
         assert on_host(state["exp_avg"]) == (param.numel() >= 8)
     torch.testing.assert_close(outcome(optimizer), outcome(run(None)), **EXACT)
+
+
+@on_npu
+def test_little_pinned_memory_is_lost_to_rounding():
+    sizes = [4400] * 16  # each partition is just over a power of two
+    optimizer = build_optimizer(parameters(sizes), optim.AdamW, swap=swapping(16))
+    step(optimizer, 0)
+    storages = [state["exp_avg"].untyped_storage() for state in optimizer.state.values()]
+    blocks = {storage.data_ptr(): 2 ** (storage.nbytes() - 1).bit_length() for storage in storages}
+    assert 2 * 4 * sum(sizes) <= sum(blocks.values()) < 1.2 * (2 * 4 * sum(sizes))
+
+
+@on_npu
+def test_swapped_state_of_two_dtypes_can_be_pickled():
+    params = [nn.Parameter(param.detach().bfloat16()) for param in parameters([256])] + parameters([512, 128])
+    optimizer = build_optimizer(params, optim.AdamW, swap=swapping())
+    step(optimizer, 0)
+    saved = optimizer.state_dict()["state"]
+    torch.save(saved, file := io.BytesIO())
+    torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), saved, **EXACT)
 
 
 @pytest.mark.parametrize("packed", [True, False])
