@@ -5,18 +5,21 @@ import os
 import re
 import socket
 import threading
+import time
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from launch import run_python
+from launch import run_python, run_torchrun
 from ranks import run_ranks
+from virtual_npu.timeline import HARDWARE
 
 from hsdp_runtime.__main__ import main
-from hsdp_runtime.check import training
+from hsdp_runtime.check import rates, training
 from hsdp_runtime.comm.collectives import Communicator
+from hsdp_runtime.comm.cpu.gloo import PointToPointCommunicator
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +82,8 @@ def test_everything_passes_on_two_ranks(tmp_path):
         for feature in ("mixed precision", "full recompute", "input swap", "optimizer swap", "CPU offload"):
             assert f"mesh 2, level {level}, {feature}" in table(output)
         assert f"mesh 2x1, level {level}, save and load" in table(output)
+        assert f"mesh 2, level {level}, large weights" in table(output)
+    assert len(re.findall(r"rate of .* GB/s", output)) == 3
     assert "Please report" not in output
     assert not list(tmp_path.iterdir())
 
@@ -130,6 +135,86 @@ def test_gradients_of_the_wrong_scale_are_noticed(feature, scale, mocker):
 
     assert (status, failures(output)) == (1, {f"mesh 2, level 3, {feature}": "WRONG"}), output
     assert "'embed.weight' is off by" in output
+
+
+def test_the_virtual_npu_gives_its_modelled_rates():
+    status, output = run_torchrun(2, "-m", "hsdp_runtime", "check", "--only", "all-to-all", virtual_npu=True)
+    assert (status, failures(output)) == (0, {}), output
+    # Each of two ranks sends half its message, over a seventh of the node's links.
+    limit = 2 * HARDWARE["910b"].within_node / 7 / 1e9
+    assert 0.8 * limit < float(re.search(r"(\S+) GB/s", output)[1]) < limit
+    assert "the sum makes no wide copy" in output
+    assert "would be faster" not in output
+
+
+def test_on_a_cluster_the_all_to_all_stays_within_nodes(mocker):
+    mocker.patch("socket.gethostname", lambda: f"node{int(os.environ['RANK']) // 2}")
+    plant_in_reduce_scatter(mocker, lambda _, messages: messages)  # which insists on two ranks
+    status, output = check("--only", "all-to-all", world=4)
+    assert (status, failures(output)) == (0, {}), output
+
+
+def plant_in_reduce_scatter(mocker, fault):
+    """`fault` gets the arguments of each reduction that widens, and returns the messages to send."""
+    healthy = PointToPointCommunicator.reduce_scatter
+
+    def reduce_scatter(group, transfer, totals, messages):
+        assert group.size == 2
+        widens = totals[0].dtype != messages[0].dtype
+        healthy(group, transfer, totals, fault(transfer, messages) if widens else messages)
+
+    mocker.patch.object(PointToPointCommunicator, "reduce_scatter", reduce_scatter)
+
+
+def test_a_wrong_all_to_all_names_a_remedy_that_works(mocker, monkeypatch):
+    def swap_rows_of_large(transfer, messages):
+        transfer.buffers += [each.roll(len(each) // 2) if len(each) > 2**16 else each for each in messages]
+        return transfer.buffers[-len(messages) :]
+
+    plant_in_reduce_scatter(mocker, swap_rows_of_large)
+
+    status, output = check("--only", "sum, bfloat16")
+    assert (status, failures(output)) == (1, {"all-to-all and sum, bfloat16": "WRONG"}), output
+    assert "In a gradient" in output
+    assert "Set HSDP_STANDARD_COLLECTIVES=1" in output
+
+    monkeypatch.setenv("HSDP_STANDARD_COLLECTIVES", "1")
+    status, output = check("--only", "sum, bfloat16")
+    assert (status, failures(output)) == (0, {"all-to-all and sum, bfloat16": "skipped"}), output
+
+
+@pytest.mark.parametrize("name", ["coalesced all-gather, float32", "cast and all-gather, bfloat16"])
+def test_a_gather_that_mixes_up_large_tensors_is_noticed(name, mocker):
+    healthy = PointToPointCommunicator.all_gather
+
+    def all_gather(group, transfer, outputs, shards):
+        healthy(group, transfer, [outputs[0], *reversed(outputs[1:])], shards)
+
+    mocker.patch.object(PointToPointCommunicator, "all_gather", all_gather)
+    status, output = check("--only", name)
+    assert (status, failures(output)) == (1, {name: "WRONG"}), output
+    assert "In a gathered weight" in output
+    assert "HSDP_STANDARD_COLLECTIVES" not in output
+
+
+def test_a_slow_all_to_all_that_copies_is_pointed_out(mocker):
+    delays = []
+
+    def delay(transfer, messages):
+        delays.append(3600)
+        return messages
+
+    plant_in_reduce_scatter(mocker, delay)
+    mocker.patch.object(rates, "perf_counter", lambda: time.perf_counter() + sum(delays))
+    statistics = {"memory_allocated": 0, "max_memory_allocated": 2**22, "reset_peak_memory_stats": None}
+    for name, value in statistics.items():
+        mocker.patch.object(torch.cpu, name, return_value=value, create=True)
+
+    status, output = check("--only", "rate of all-to-all")
+
+    assert status == 0, output
+    assert "HSDP_STANDARD_COLLECTIVES=1 would be faster" in output
+    assert "the sum is not one kernel: it takes 4 MiB more" in output
 
 
 def test_ranks_that_cannot_start_end_the_run(mocker):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..comm.collectives import Transfer
 from ..comm.mesh import Topology
-from .outcome import PASSED, SKIPPED, WRONG, Outcome
+from .outcome import SKIPPED, Outcome, compare
 from .site import Site
 from .worker import Check
 
@@ -28,12 +28,18 @@ def collective_checks() -> Iterator[tuple[str, Check]]:
     for name, (collective, dtypes) in kinds.items():
         for dtype in dtypes:
             label = f"{name}, {str(dtype).removeprefix('torch.')}"
-            yield label, partial(_with_peers, partial(collective, dtype=dtype))
-    yield "host channel", partial(_with_peers, _host_channel)
+            yield label, partial(with_peers, partial(collective, dtype=dtype))
+    yield "host channel", partial(with_peers, _host_channel)
 
 
-def _with_peers(check: Check, site: Site) -> Outcome:
+def with_peers(check: Check, site: Site) -> Outcome:
     return check(site) if site.size > 1 else Outcome(SKIPPED, "needs two ranks")
+
+
+def with_all_to_all(check: Check, site: Site) -> Outcome:
+    if site.node.shard.size > 1 and site.node.shard.widens:
+        return check(site)
+    return Outcome(SKIPPED, "the runtime uses no all-to-all here")
 
 
 def _values(site: Site, rank: int) -> Tensor:
@@ -41,15 +47,6 @@ def _values(site: Site, rank: int) -> Tensor:
     generator = torch.Generator().manual_seed(rank)
     values = torch.randint(1, 8, (_ROW,), generator=generator)
     return values * (torch.rand(values.shape, generator=generator) < 4 / site.size)
-
-
-def _compare(found: Tensor, expected: Tensor) -> Outcome:
-    found = found.cpu().double()
-    wrong = (found != expected).nonzero().flatten().tolist()
-    if not wrong:
-        return Outcome(PASSED)
-    example = f"element {wrong[0]} is {found[wrong[0]].item():g}, not {expected[wrong[0]].item():g}"
-    return Outcome(WRONG, f"{len(wrong)} of {len(found)} elements differ: {example}.")
 
 
 def _everyones(site: Site) -> Tensor:
@@ -61,7 +58,7 @@ def _all_gather(site: Site, dtype: torch.dtype) -> Outcome:
     mine = message[site.rank].copy_(_values(site, site.rank).to(dtype))
     site.group.all_gather(transfer := Transfer(), [message.view(-1)], [mine.clone()])
     transfer.wait("an all-gather")
-    return _compare(message.view(-1), _everyones(site).flatten())
+    return compare(message.view(-1), _everyones(site).flatten())
 
 
 def _reduce_scatter(site: Site, dtype: torch.dtype) -> Outcome:
@@ -72,27 +69,27 @@ def _reduce_scatter(site: Site, dtype: torch.dtype) -> Outcome:
     site.group.reduce_scatter(transfer := Transfer(), [total], [message])
     transfer.wait("a reduce-scatter")
     transfer.finish_sums()
-    return _compare(total, _everyones(site).sum(0).roll(site.rank))
+    return compare(total, _everyones(site).sum(0).roll(site.rank))
 
 
 def _sum(site: Site, dtype: torch.dtype) -> Outcome:
     message = _values(site, site.rank).to(dtype).to(site.device)
     site.group.all_reduce(Transfer(), message).wait("an all-reduce")
-    return _compare(message, _everyones(site).sum(0))
+    return compare(message, _everyones(site).sum(0))
 
 
 def _maximum(site: Site, dtype: torch.dtype) -> Outcome:
     message = _values(site, site.rank).to(dtype).to(site.device)
     site.group.all_reduce(Transfer(), message, dist.ReduceOp.MAX).wait("an all-reduce")
-    return _compare(message, _everyones(site).amax(0))
+    return compare(message, _everyones(site).amax(0))
 
 
 def _broadcast(site: Site, dtype: torch.dtype) -> Outcome:
     message = _values(site, site.rank).to(dtype).to(site.device)
     site.group.broadcast(message, "a broadcast")
-    return _compare(message, _values(site, 0))
+    return compare(message, _values(site, 0))
 
 
 def _host_channel(site: Site) -> Outcome:
     channel = Topology(site.mesh((site.size,))).channel
-    return _compare(torch.tensor(channel.share(site.rank)), torch.arange(site.size))
+    return compare(torch.tensor(channel.share(site.rank)), torch.arange(site.size))

@@ -9,8 +9,10 @@ from pathlib import Path
 from ..errors import HSDPError
 from . import report
 from .collectives import collective_checks
+from .in_place import in_place_checks
 from .outcome import Outcome
 from .peers import Peers
+from .rates import rate_checks
 from .training import training_checks
 from .worker import Check, Worker, start
 
@@ -20,7 +22,8 @@ _START = "start the ranks"
 def check(folder: Path | None, timeout: float, only: str) -> bool:
     """Whether no check failed. All ranks give the same answer."""
     peers = Peers(patience=timedelta(seconds=timeout, minutes=5))
-    checks = {name: run for name, run in (*collective_checks(), *training_checks(peers.size)) if only in name}
+    every = (*collective_checks(), *in_place_checks(), *rate_checks(), *training_checks(peers.size))
+    checks = {name: run for name, run in every if only in name}
     if not checks:
         raise HSDPError(f"no check has '{only}' in its name")
 

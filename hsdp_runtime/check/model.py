@@ -4,15 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_VOCABULARY, _WIDTH, _HIDDEN, _HEADS, _LAYERS = 61, 32, 75, 2, 3
+VOCABULARY, WIDTH = 61, 32
+_HIDDEN, _HEADS, _LAYERS = 75, 2, 3
 
 
 class _Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(_WIDTH)
-        self.qkv = nn.Linear(_WIDTH, 3 * _WIDTH, bias=False)
-        self.up, self.down = nn.Linear(_WIDTH, _HIDDEN), nn.Linear(_HIDDEN, _WIDTH)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
+        self.up, self.down = nn.Linear(WIDTH, _HIDDEN), nn.Linear(_HIDDEN, WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
@@ -21,12 +22,12 @@ class _Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, vocabulary: int) -> None:
         super().__init__()
         torch.manual_seed(seed)
-        self.embed = nn.Embedding(_VOCABULARY, _WIDTH)
+        self.embed = nn.Embedding(vocabulary, WIDTH)
         self.layers = nn.Sequential(*(_Block() for _ in range(_LAYERS)))
-        self.head = nn.Linear(_WIDTH, _VOCABULARY)
+        self.head = nn.Linear(WIDTH, vocabulary)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The loss of predicting each next token."""
@@ -34,5 +35,5 @@ class Model(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
-def batch(seed: int, device: torch.device) -> Tensor:
-    return torch.randint(_VOCABULARY, (2, 17), generator=torch.Generator().manual_seed(seed)).to(device)
+def batch(seed: int, vocabulary: int, device: torch.device) -> Tensor:
+    return torch.randint(vocabulary, (2, 17), generator=torch.Generator().manual_seed(seed)).to(device)

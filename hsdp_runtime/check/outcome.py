@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 PASSED, SKIPPED = "passed", "skipped"
 WRONG, RAISED, CRASHED, HUNG = "WRONG", "RAISED", "CRASHED", "HUNG"
 #: Still running when another rank had failed.
@@ -22,3 +24,12 @@ class Outcome(NamedTuple):
     def finished(self) -> bool:
         """Whether the rank issued all its collectives, so that its process group is fit for more."""
         return self.status in (PASSED, SKIPPED, WRONG)
+
+
+def compare(found: Tensor, expected: Tensor) -> Outcome:
+    found = found.cpu().double()
+    wrong = (found != expected).nonzero().flatten().tolist()
+    if not wrong:
+        return Outcome(PASSED)
+    example = f"element {wrong[0]} is {found[wrong[0]].item():g}, not {expected[wrong[0]].item():g}"
+    return Outcome(WRONG, f"{len(wrong)} of {len(found)} elements differ: {example}.")

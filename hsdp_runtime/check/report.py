@@ -58,6 +58,8 @@ def summary(results: Results) -> str:
         "your driver and of CANN or CUDA.\nTo run one check again, add --only and its name. "
         "ASCEND_LAUNCH_BLOCKING=1 or CUDA_LAUNCH_BLOCKING=1 makes a device's traceback exact."
     )
+    if any(verdict.failed and "all-to-all" in name for name, verdict in verdicts.items()):
+        advice = f"The all-to-all failed. Set HSDP_STANDARD_COLLECTIVES=1 to train without it.\n{advice}"
     return "\n\n".join([*failures, table, total, *([advice] if failures else [])])
 
 

@@ -1,6 +1,7 @@
 """Where a check runs: this rank's device, process group and meshes."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from ..comm.collectives import Communicator
 from ..comm.cpu.gloo import PointToPointCommunicator
 from ..comm.mesh import Topology, current_device
 from ..errors import HSDPError
+from ..params.layout import layout_for
 from .peers import is_launched, scoped
 
 
@@ -40,6 +42,22 @@ class Site:
             names = ("replicate", "shard")[-len(shape) :]
             self._meshes[shape] = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
         return self._meshes[shape]
+
+    @cached_property
+    def node(self) -> Topology:
+        """A mesh whose shard groups are whole nodes, which is where the runtime uses an all-to-all."""
+        everyone = Topology(self.mesh((self.size,)))
+        nodes = len(set(everyone.channel.host_names.values()))
+        divides = nodes > 1 and self.size % nodes == 0
+        return Topology(self.mesh((nodes, self.size // nodes))) if divides else everyone
+
+    @cached_property
+    def large_numel(self) -> int:
+        """A size at which a tensor travels in place over all ranks, even in half precision."""
+        numel = self.size * 1024
+        while not layout_for([torch.Size([numel])], (torch.bfloat16,), self.size, self.device).large:
+            numel *= 2
+        return numel
 
     def describe(self) -> str:
         kind = self.device.type

@@ -18,7 +18,7 @@ from ..optim.build import build_optimizer
 from ..optim.clipping import clip_grad_norm_
 from ..optim.swap_config import OptimizerSwapConfig
 from ..recompute import ActivationCheckpointConfig
-from .model import Model, batch
+from .model import VOCABULARY, WIDTH, Model, batch
 from .outcome import PASSED, SKIPPED, WRONG, Outcome
 from .site import Site
 from .worker import Check
@@ -37,6 +37,8 @@ class Feature:
     micro_batches: int = 1
     max_norm: float | None = None
     resumes: bool = False
+    #: Whether the embedding and the head are large enough to travel in place.
+    large: bool = False
     #: The error allowed in a parameter, as a share of how far training moved it.
     tolerance: float = 1e-3
 
@@ -44,6 +46,7 @@ class Feature:
 _ON_ALL_MESHES = {
     "plain": Feature(),
     "mixed precision": Feature({"param_dtype": torch.bfloat16}, tolerance=5e-2),
+    "large weights": Feature({"param_dtype": torch.bfloat16}, large=True, tolerance=5e-2),
     "accumulation": Feature(micro_batches=2),
     "clipping": Feature(max_norm=0.5),
     "save and load": Feature(resumes=True),
@@ -72,12 +75,13 @@ def training_checks(ranks: int) -> Iterator[tuple[str, Check]]:
 def _check(shape: tuple[int, ...], level: int, feature: Feature, site: Site) -> Outcome:
     if feature.resumes and site.folder is None:
         return Outcome(SKIPPED, "the ranks share no temporary folder: pass --folder")
-    found = _train_sharded(shape, level, feature, site)
+    vocabulary = site.large_numel // WIDTH if feature.large else VOCABULARY
+    found = _train_sharded(shape, level, feature, site, vocabulary)
     dtype = feature.options.get("param_dtype", torch.float32)
-    expected = _train_unsharded(site, dtype, feature.micro_batches, feature.max_norm)
+    expected = _train_unsharded(site, vocabulary, dtype, feature.micro_batches, feature.max_norm)
     errors = {
         name: ((found[name] - expected[name]).norm() / (expected[name] - initial).norm()).item()
-        for name, initial in Model(seed=0).state_dict().items()
+        for name, initial in Model(0, vocabulary).state_dict().items()
     }
     for name, error in errors.items():
         if not error <= feature.tolerance:  # NaN too
@@ -86,13 +90,15 @@ def _check(shape: tuple[int, ...], level: int, feature: Feature, site: Site) -> 
     return Outcome(PASSED, f"error {max(errors.values()):.0e}")
 
 
-def _tokens(site: Site, rank: int, step: int, micro_batch: int) -> Tensor:
-    return batch(100 * step + 10 * micro_batch + rank % _BATCHES, site.device)
+def _tokens(site: Site, vocabulary: int, rank: int, step: int, micro_batch: int) -> Tensor:
+    return batch(100 * step + 10 * micro_batch + rank % _BATCHES, vocabulary, site.device)
 
 
-def _train_sharded(shape: tuple[int, ...], level: int, feature: Feature, site: Site) -> dict[str, Tensor]:
+def _train_sharded(
+    shape: tuple[int, ...], level: int, feature: Feature, site: Site, vocabulary: int
+) -> dict[str, Tensor]:
     def build(seed: int) -> tuple[HSDPModule, Optimizer]:
-        model = hsdp(Model(seed), site.mesh(shape), level, **feature.options)
+        model = hsdp(Model(seed, vocabulary), site.mesh(shape), level, **feature.options)
         if feature.swap:
             return model, build_optimizer(model, AdamW, swap=feature.swap, **_ADAM)
         return model, AdamW(model.parameters(), **_ADAM)
@@ -105,7 +111,7 @@ def _train_sharded(shape: tuple[int, ...], level: int, feature: Feature, site: S
             load(site.folder / "checkpoint", model, optimizer)
         for micro_batch in range(feature.micro_batches):
             model.set_requires_grad_sync(micro_batch == feature.micro_batches - 1)
-            model(_tokens(site, site.rank, step, micro_batch)).backward()
+            model(_tokens(site, vocabulary, site.rank, step, micro_batch)).backward()
         if feature.max_norm:
             clip_grad_norm_(model.parameters(), feature.max_norm)
         optimizer.step()
@@ -116,16 +122,16 @@ def _train_sharded(shape: tuple[int, ...], level: int, feature: Feature, site: S
 
 @cache
 def _train_unsharded(
-    site: Site, dtype: torch.dtype, micro_batches: int, max_norm: float | None
+    site: Site, vocabulary: int, dtype: torch.dtype, micro_batches: int, max_norm: float | None
 ) -> dict[str, Tensor]:
     """It runs the other ranks' batches itself, so it trusts no collective."""
-    model = Model(seed=0).to(site.device)
+    model = Model(0, vocabulary).to(site.device)
     optimizer = AdamW(model.parameters(), **_ADAM)
     for step in range(_STEPS):
         for rank, count in Counter(rank % _BATCHES for rank in range(site.size)).items():
             for micro_batch in range(micro_batches):
                 weights = {name: param.to(dtype) for name, param in model.named_parameters()}
-                loss = functional_call(model, weights, _tokens(site, rank, step, micro_batch))
+                loss = functional_call(model, weights, _tokens(site, vocabulary, rank, step, micro_batch))
                 (loss * count / site.size).backward()
         if max_norm:
             torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
