@@ -24,3 +24,10 @@ def test_the_example_learns(options):
     assert re.search(r"\d x (cuda|npu)", output), output
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < losses[0] - 1
+
+
+def test_the_benchmark_measures():
+    arguments = "8b-node", "--shrink", 8, "--mesh", device_count()
+    status, output = run_torchrun(device_count(), "benchmarks/device.py", *arguments)
+    assert status == 0, output
+    assert "Measured on" in output and "`8b-node` | FSDP2" in output, output
