@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, cast
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .binding.calls import wrap_calls, wrapper_of
+from .binding.inputs import RoundingWatch
 from .binding.install import broadcast_buffers, install_parameter, retire, successor_of, table_of
 from .binding.module import HSDPModule, check_names_are_free, sharded_class
 from .binding.weights import UnitBinding
@@ -19,8 +20,8 @@ from .comm.host import HostChannel
 from .comm.mesh import Topology, default_mesh
 from .errors import HSDPError
 from .optim.guard import guard_optimizers
-from .optim.overflow import share_overflows
 from .options import Options, ShardLevel, parse_shard_level
+from .params.group import in_group_order
 from .params.param import ShardedParam, find_sharded, local_part
 from .plan import Plan, UnitPlan
 from .recompute import ActivationCheckpointConfig, plan_checkpointing
@@ -42,6 +43,7 @@ def hsdp(
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     cast_inputs: bool = True,
+    uncast_inputs: Collection[str] = (),
     activation_checkpoint: str | ActivationCheckpointConfig | None = "off",
     comm_async: bool = True,
     prefetch: int = 1,
@@ -60,6 +62,7 @@ def hsdp(
             param_dtype,
             reduce_dtype,
             cast_inputs,
+            uncast_inputs,
             comm_async,
             prefetch,
             grad_scale,
@@ -84,7 +87,6 @@ def hsdp(
     _shard(plan, on_meta, topology, options)
     module.__class__ = sharded_class(cast(type, type(module)))
     guard_optimizers()
-    share_overflows()
     return cast(HSDPModule, module)
 
 
@@ -131,19 +133,25 @@ def _shard(plan: Plan, on_meta: set[str], topology: Topology, options: Options) 
         scheduler.move_to(runtime, "+".join(names))
     sizes = (local_part(param.original).nbytes for unit in plan.units for param in unit.params)
     runtime.pool.pinned.expect(sum(sizes) // topology.shard.size)
+    rounding = RoundingWatch()
     bindings: dict[UnitPlan, UnitBinding] = {}
     for planned in plan.units:
         params = {
             ShardedParam(
-                each.name, each.original, topology, options.cpu_offload, each.name not in on_meta
+                each.name,
+                each.original,
+                topology,
+                each.param_dtype(options),
+                options.cpu_offload,
+                each.name not in on_meta,
             ): each
             for each in planned.params
         }
         coordinator.units_made += 1
         traits, number = plan.traits(planned), coordinator.units_made
-        unit = Unit(planned.name, number, list(params), traits, options, coordinator, runtime.pool)
+        unit = Unit(planned.name, number, in_group_order(params), traits, options, coordinator, runtime.pool)
         unit.is_root, planned.params = not bindings, []  # each unit's originals go before the next is moved
-        binding = bindings[planned] = UnitBinding(HSDPScheduler(unit, runtime), topology)
+        binding = bindings[planned] = UnitBinding(HSDPScheduler(unit, runtime), topology, rounding)
         for param in unit.params:
             for module, name in params[param].holders:
                 install_parameter(binding, param, module, name)

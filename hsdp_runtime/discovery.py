@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from .compat.modules import without_compile_wrapper
+
 # Names of modules whose members are alternatives, so that ranks may call different ones.
 _ALTERNATIVES = re.compile(r"experts|adapters|lora_|heads$|^parametrizations$", re.IGNORECASE)
 _ALTERNATIVE = re.compile(r"expert|adapter", re.IGNORECASE)
@@ -174,9 +176,9 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def _forward(module: nn.Module) -> Callable[..., object]:
-    return type(module).forward
+    return type(without_compile_wrapper(module)).forward
 
 
 def _kind(module: nn.Module) -> str:
     # By name: a sharded module has a class of its own, named like the original.
-    return type(module).__name__
+    return type(without_compile_wrapper(module)).__name__

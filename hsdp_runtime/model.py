@@ -11,8 +11,9 @@ from .binding.calls import bindings_in
 from .binding.install import SUCCESSOR, successor_of
 from .binding.module import HSDPModule, unsharded
 from .comm.mesh import Topology
-from .params.layout import shard_range
 from .params.param import ShardedParam, find_sharded, local_part
+from .params.placement import cuts_of, part_of
+from .params.tensor import ShardedTensor, check_owner
 from .params.uninitialised import lacks_values, poison
 from .params.unsharded import UnshardedParameter
 from .scheduler.residency import Residency, Unit
@@ -21,11 +22,14 @@ from .scheduler.runtime import Runtime
 __all__ = [
     "HSDPModule",
     "ShardedParam",
+    "ShardedTensor",
+    "check_owner",
+    "cuts_of",
     "find_sharded",
     "lacks_values",
     "local_part",
+    "part_of",
     "poison",
-    "shard_range",
     "successor_of",
 ]
 
@@ -73,7 +77,6 @@ def uninitialised_tensors(model: nn.Module) -> list[torch.Tensor]:
     found = []
     for binding in bindings_in(model):
         unit = binding.scheduler.unit
-        unit.check()
         if unit.notice_edits():  # an edit is reported only once, so the scheduler would miss it
             binding.scheduler.runtime.residency.invalidate()
         found += [param.param for param in unit.params if param.uninitialised]
@@ -114,8 +117,19 @@ def require_final_gradients(params: Iterable[torch.Tensor], action: str) -> None
         runtime.require_final_gradients(action)
 
 
+def begin_step(params: Iterable[torch.Tensor]) -> None:
+    """An optimizer is about to step, on every rank, so its operators need not agree on that one by one."""
+    for runtime in meet(params):
+        runtime.require_final_gradients("optimizer.step()")
+        runtime.coordinator.mode.is_stepping = True
+
+
 def weights_changed(params: Iterable[torch.Tensor]) -> None:
-    """Call on every rank after writing shards in a way that version counters may miss."""
-    for runtime in _runtimes(params):
+    """Call on every rank after writing shards through their local tensors, and after an optimizer's step."""
+    sharded = [param for param in params if type(param) is ShardedTensor]
+    for param in sharded:
+        param.origin.written = True
+    for runtime in _runtimes(sharded):
+        runtime.coordinator.mode.is_stepping = False
         runtime.residency.refresh()
         runtime.called_directly.clear()

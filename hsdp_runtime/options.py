@@ -1,6 +1,7 @@
 """The options of `hsdp()` and their checks."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import IntEnum
 from numbers import Real
@@ -37,6 +38,7 @@ class Options:
     param_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
     cast_inputs: bool
+    uncast_inputs: Collection[str]
     comm_async: bool
     prefetch: int
     grad_scale: float
@@ -52,6 +54,10 @@ class Options:
             self._require(name, valid, f"None or one of {', '.join(map(str, _FLOATS))}")
         for name in ("cast_inputs", "comm_async", "cpu_offload"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        names = [self.uncast_inputs] if isinstance(self.uncast_inputs, str) else self.uncast_inputs
+        are_names = isinstance(names, Collection) and all(isinstance(name, str) for name in names)
+        self._require("uncast_inputs", are_names, 'a list of argument names, such as ["timestep"]')
+        object.__setattr__(self, "uncast_inputs", tuple(sorted(names)))
         self._require("prefetch", type(self.prefetch) is int and self.prefetch >= 0, "an integer from 0 up")
         scale: Any = self.grad_scale
         is_number = isinstance(scale, Real) and not isinstance(scale, bool)

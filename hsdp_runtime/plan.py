@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from .binding.calls import wrapper_of
 from .binding.install import successor_of
 from .comm.mesh import Topology
-from .compat.modules import child_table, parameter_table
+from .compat.modules import buffer_table, child_table, parameter_table
 from .compat.tensors import torch_misplaces_rows
 from .errors import HSDPError
 from .options import Options, ShardLevel
@@ -28,6 +28,12 @@ class ParamPlan:
     original: nn.Parameter
     #: Each module that has the parameter, with its name for it.
     holders: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    def param_dtype(self, options: Options) -> torch.dtype | None:
+        """Batch norm needs its weights in the dtype of its running statistics, and buffers are not cast."""
+        statistics = (buffer_table(module).get("running_mean") for module, _ in self.holders)
+        is_bound = any(each is not None and each.dtype is self.original.dtype for each in statistics)
+        return None if is_bound else options.param_dtype
 
 
 @dataclass(eq=False)
@@ -124,7 +130,7 @@ class Plan:
         for unit in sorted(last_first, key=lambda unit: unit in ends or unit.is_embedding):
             size = sum(
                 local_part(param.original).numel()
-                * compute_dtype(param.original.dtype, self._options.param_dtype).itemsize
+                * compute_dtype(param.original.dtype, param.param_dtype(self._options)).itemsize
                 for param in unit.params
             )
             if 0 < size <= left:

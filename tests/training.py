@@ -101,11 +101,8 @@ def make_mesh(*shape):
     return init_device_mesh(rank_device(), shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
 
 
-def sgd(model, foreach=False):
-    """Momentum and weight decay tell a missing gradient from a zero one.
-
-    A device's default is `foreach`, which DTensor takes seconds to plan on a mesh with replicas.
-    """
+def sgd(model, foreach=None):
+    """Momentum and weight decay tell a missing gradient from a zero one."""
     return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.8, weight_decay=0.02, foreach=foreach)
 
 

@@ -5,6 +5,7 @@ hooks that the user adds later would run outside ours, without the weights.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -14,7 +15,7 @@ from torch import nn
 
 from ..compat.autograd import in_backward
 from ..compat.compiler import frame_compiler, skip_when_compiling
-from ..compat.modules import CALL, COMPILED_CALL, show_call_to_compiler
+from ..compat.modules import CALL, COMPILED_CALL, show_call_to_compiler, without_compile_wrapper
 from ..scheduler.backward import Call
 from ..scheduler.scheduler import HSDPScheduler
 from .inputs import InputCast, tensors_in
@@ -44,7 +45,17 @@ class _Frame:
 Opened = tuple[Callable[..., Any], _Frame | None]
 
 
-def _enter(binding: UnitBinding, entry: object, is_member: bool, args: Args, kwargs: Kwargs) -> _Frame | None:
+@functools.lru_cache(maxsize=1024)
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [
+        each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+
+
+def _enter(
+    binding: UnitBinding, entry: object, is_member: bool, function: Any, args: Args, kwargs: Kwargs
+) -> _Frame | None:
     scheduler = binding.scheduler
     call = scheduler.pre_forward(entry, is_member, binding.show) if is_member or not binding.running else None
     if call is None:
@@ -52,8 +63,9 @@ def _enter(binding: UnitBinding, entry: object, is_member: bool, args: Args, kwa
     frame, options = _Frame(scheduler, call, args, kwargs), scheduler.unit.options
     if options.param_dtype and options.cast_inputs:
         try:
-            frame.cast = InputCast(options.param_dtype)
-            frame.args, frame.kwargs = frame.cast.apply((args, kwargs))
+            frame.cast = InputCast(options.param_dtype, options.uncast_inputs, binding.rounding)
+            names = _positional_names(function)[entry != "forward" :]  # a method's `args` hold the module
+            frame.args, frame.kwargs = frame.cast.apply(args, kwargs, names)
         except BaseException:
             scheduler.post_forward(call, ())
             raise
@@ -74,6 +86,7 @@ class CallWrapper:
         #: Whether the module makes up the unit, alone or with others, rather than lying inside one that does.
         self.is_member = is_member
         self._module = WeakModule(module)
+        self._forward = type(without_compile_wrapper(module)).forward
         self._watch = StructureWatch()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +98,7 @@ class CallWrapper:
         if not self.binding.scheduler.runtime.stack and not in_backward():
             self._watch.check(module)
         function = self.wrapped or MethodType(getattr(type(module), CALL), module)
-        return function, _enter(self.binding, id(module), self.is_member, args, kwargs)
+        return function, _enter(self.binding, id(module), self.is_member, self._forward, args, kwargs)
 
 
 def _run(open_call: Callable[[Args, Kwargs], Opened], args: Args, kwargs: Kwargs) -> Any:
@@ -124,7 +137,7 @@ def wrap_method(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         if wrapper is None or wrapper.binding.running:
             return method, None
         if name == "forward":
-            return method, _enter(wrapper.binding, name, False, args, kwargs)
+            return method, _enter(wrapper.binding, name, False, method, args, kwargs)
         if next(tensors_in((args[1:], kwargs)), None) is None:
             return method, None
         wrapper.binding.scheduler.runtime.begin_method()

@@ -8,9 +8,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..comm.mesh import Topology
-from ..compat.modules import buffer_table, parameter_table, set_parameter_table
+from ..compat.modules import CONVERT, buffer_table, parameter_table, set_parameter_table
 from ..errors import HSDPError
 from ..params.param import Link, ShardedParam, find_sharded
+from ..params.tensor import check_owner
+from .convert import Converter
 from .weights import ParameterTable, UnitBinding, WeakModule
 
 SUCCESSOR = "_hsdp_successor"
@@ -27,7 +29,8 @@ def table_of(module: nn.Module) -> ParameterTable:
 def install_parameter(binding: UnitBinding, param: ShardedParam, module: nn.Module, name: str) -> None:
     table, index = table_of(module), binding.scheduler.unit.params.index(param)
     if not table.owners:
-        module.register_load_state_dict_pre_hook(_accept_full_tensors)
+        module.register_load_state_dict_pre_hook(_check_loaded_state)
+        vars(module)[CONVERT] = Converter(module)
         if isinstance(module, nn.RNNBase):
             binding.recurrent.append(WeakModule(module))
     setattr(module, name, param.param)
@@ -35,16 +38,15 @@ def install_parameter(binding: UnitBinding, param: ShardedParam, module: nn.Modu
     binding.attributes.append((WeakModule(module), name, index))
 
 
-def _accept_full_tensors(
+def _check_loaded_state(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    """Let `load_state_dict` take an unsharded model's state too. It always copies, even with `assign`."""
+    """`load_state_dict` always copies into the shards, even with `assign`. It would reword our refusals."""
     metadata["assign_to_params_buffers"] = False
     for name, param in parameter_table(module).items():
-        sharded, value = find_sharded(param), state.get(prefix + name)
-        is_plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
-        if sharded and value is not None and is_plain and value.shape == param.shape:
-            state[prefix + name] = sharded.shard_of(value)
+        value = state.get(prefix + name)
+        if find_sharded(param) and isinstance(value, DTensor) and value.device_mesh == param.device_mesh:
+            check_owner(value, param)
 
 
 def retire(original: torch.Tensor, sharded: ShardedParam) -> None:

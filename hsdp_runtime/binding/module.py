@@ -5,13 +5,13 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial, wraps
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ..compat.modules import CONVERT, buffer_table
+from ..compat.modules import buffer_table
 from ..errors import HSDPError
 from ..params.uninitialised import poison
 from ..scheduler.join import joined
@@ -20,8 +20,18 @@ from .calls import bindings_in, wrap_method
 from .weights import UnitBinding
 
 
+class _RefusesDDP:
+    def __iter__(self) -> NoReturn:
+        raise HSDPError(
+            "A sharded model averages its gradients itself, so do not wrap it in DistributedDataParallel. "
+            "For replicas, pass hsdp() a (replicate, shard) mesh."
+        )
+
+
 class HSDPModule(nn.Module):
     """A module that `hsdp()` has sharded. It is still an instance of its own class."""
+
+    _ddp_params_and_buffers_to_ignore = _RefusesDDP()  # the first thing that DDP reads of a module
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -119,30 +129,6 @@ def _allocate_buffers(model: nn.Module, device: torch.device, recurse: bool) -> 
                 table[name] = made[buffer]
 
 
-def _convert(
-    model: HSDPModule, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
-) -> nn.Module:
-    """`to()` and its like, which frameworks call out of habit: fine if the shards can stay as they are."""
-    schedulers = [binding.scheduler for binding in bindings_in(model)]
-    if not schedulers:  # a new model, made with `type(model)(...)`
-        return getattr(super(HSDPModule, model), CONVERT)(convert, recurse)
-    for scheduler in schedulers:
-        for param in scheduler.unit.params:
-            probe = convert(param.local.new_empty(0))
-            if probe.dtype != param.local.dtype or probe.device not in (
-                param.local.device,
-                param.counter.device,
-            ):
-                raise HSDPError(
-                    f"'{param.name}' is sharded and cannot be converted to {probe.dtype} on {probe.device}. "
-                    "Convert the model before hsdp(), or pass param_dtype or cpu_offload."
-                )
-    for module in model.modules() if recurse else [model]:
-        buffers = buffer_table(module)
-        buffers.update({name: convert(buffer) for name, buffer in buffers.items() if buffer is not None})
-    return model
-
-
 def check_names_are_free(model: nn.Module) -> None:
     for name in ("no_sync", "set_requires_grad_sync", "unsharded", "join"):
         own = isinstance(getattr(model, name, None), nn.Module | torch.Tensor) or name in vars(model)
@@ -179,7 +165,6 @@ def sharded_class(base: type[nn.Module]) -> type[HSDPModule]:
     members: dict[str, Any] = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
-        CONVERT: _convert,
     }
     for name in dir(base):
         is_own = name == "forward" or not (name.startswith("_") or hasattr(nn.Module, name))

@@ -29,6 +29,7 @@ from ..errors import HSDPError
 from ..params.uninitialised import lacks_values
 from ..params.unsharded import UnshardedParameter
 from ..scheduler.scheduler import HSDPScheduler
+from .inputs import RoundingWatch
 
 
 class WeakModule(ref[nn.Module]):
@@ -42,8 +43,9 @@ class WeakModule(ref[nn.Module]):
 class UnitBinding:
     """Unsharded weights shadow the shards in each module's `__dict__`; the parameter tables never change."""
 
-    def __init__(self, scheduler: HSDPScheduler, topology: Topology) -> None:
+    def __init__(self, scheduler: HSDPScheduler, topology: Topology, rounding: RoundingWatch) -> None:
         self.scheduler, self.topology, scheduler.binding = scheduler, topology, ref(self)
+        self.rounding = rounding
         #: A module, its name for a parameter, and that parameter's index in the unit.
         self.attributes: list[tuple[WeakModule, str, int]] = []
         #: Submodules whose calls are wrapped, except while the unit runs, when that would only cost time.
@@ -61,7 +63,9 @@ class UnitBinding:
             raise HSDPError(
                 f"'{self.scheduler.name}' cannot be copied while it is gathered. Copy it between calls."
             )
-        twin = memo[id(self)] = UnitBinding(*copy.deepcopy((self.scheduler, self.topology), memo))
+        twin = memo[id(self)] = UnitBinding(
+            *copy.deepcopy((self.scheduler, self.topology, self.rounding), memo)
+        )
         for name in ("attributes", "submodules", "recurrent", "meta_buffers"):
             setattr(twin, name, copy.deepcopy(getattr(self, name), memo))
         return twin

@@ -15,8 +15,8 @@ from ..model import (
     find_sharded,
     full_tensors,
     is_unsharded,
-    local_part,
     meet,
+    part_of,
     topologies_in,
     uninitialised_tensors,
     weights_changed,
@@ -37,12 +37,7 @@ class TensorEntry:
     def write(self, full: torch.Tensor) -> None:
         """Keep this rank's shard of `full`. An uninitialised tensor counts as such until `commit`."""
         if self.sharded:
-            part = (
-                local_part(self.sharded.shard_of(full))
-                if self.sharded.parallel_spec
-                else full[self.sharded.rows]
-            )
-            self.sharded.local.copy_(part)
+            self.sharded.local.copy_(part_of(full, self.sharded.spec))
         elif self.uninitialised:
             self._value = full.detach().to(self._device, self.tensor.dtype, copy=True).contiguous()
         else:

@@ -6,10 +6,10 @@ from math import prod
 import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from ..compat.dcp import Piece, pieces_cut_first
-from ..compat.tensors import local_of, make_dtensor, make_spec
+from ..compat.dcp import Piece
+from ..compat.tensors import local_of, make_dtensor, make_spec, pieces_cut_first, spec_of
 from ..errors import HSDPError
-from ..model import shard_range
+from ..model import cuts_of
 
 
 def _shard_dim(placement: Placement) -> int | None:
@@ -22,16 +22,12 @@ def piece_of(tensor: torch.Tensor, key: str) -> Piece:
     mesh, placements = tensor.device_mesh, tensor.placements
     offset, size = [0] * tensor.dim(), list(tensor.shape)
     is_slice = True
-    # Tensor parallelism cuts first, although its mesh dimension comes last.
-    for axis in sorted(range(mesh.ndim), key=lambda axis: pieces_cut_first(placements[axis])):
-        dim = _shard_dim(placements[axis])
-        if dim is not None:
-            start, stop = shard_range(size[dim], mesh.size(axis), mesh.get_local_rank(axis))
-            offset[dim], size[dim] = offset[dim] + start, stop - start
-            later = [
-                mesh.size(each) for each in range(axis + 1, mesh.ndim) if _shard_dim(placements[each]) == dim
-            ]
-            is_slice &= pieces_cut_first(placements[axis]) in (1, prod(later))
+    for axis, dim, _, start, stop in cuts_of(spec_of(tensor)):
+        offset[dim], size[dim] = offset[dim] + start, stop - start
+        later = [
+            mesh.size(each) for each in range(axis + 1, mesh.ndim) if _shard_dim(placements[each]) == dim
+        ]
+        is_slice &= pieces_cut_first(placements[axis]) in (1, prod(later))
     local = local_of(tensor).detach()
     if not is_slice or (list(local.shape) != size and (local.numel() or prod(size))):
         raise HSDPError(

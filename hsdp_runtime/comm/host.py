@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import socket
 import zlib
 from collections import deque
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 from ..compat.distributed import hang_up, open_host_group
 from ..errors import HSDPError
+from .quorum import Quorum
 
 JOIN_REMEDY = (
     "Ranks must run the same units in the same order; where they differ on purpose, "
@@ -32,6 +34,7 @@ class Topic(IntEnum):
     AGREEING_ON_A_PLAN = 2
     ENDING_BACKWARD = 3
     INSIDE_JOIN = 4
+    STARTING_A_FORWARD = 5
 
 
 class HostChannel:
@@ -43,6 +46,7 @@ class HostChannel:
     def __init__(self, ranks: Sequence[int], group: Any) -> None:
         self.ranks, self.group = list(ranks), group
         self.host_names: dict[int, str] = {}
+        self.quorum: Quorum | None = None
         #: The scheduler keeps here what all models on these ranks share.
         self.coordinator: Any = None
         #: Collectives in flight whose owner is gone, such as a model deleted after a failed backward.
@@ -50,6 +54,8 @@ class HostChannel:
         self._unmatched: list[Any] = []
         self._log: deque[str] = deque(maxlen=_REMEMBERED_COLLECTIVES)
         self._logged = self._digest = 0
+        #: How many synchronising backwards have ended.
+        self.steps = 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HostChannel":
         return self
@@ -117,6 +123,7 @@ class HostChannel:
         finally:
             self._log.clear()
             self._logged = self._digest = 0
+            self.steps += 1
         return [True] * len(flags) if is_complete else self.maximum(flags, Topic.ENDING_BACKWARD)
 
     def give_up_on_orphans(self) -> None:
@@ -187,7 +194,9 @@ def host_channel(ranks: Sequence[int], like: dist.ProcessGroup, device: torch.de
                 group = open_host_group(name, members.index(dist.get_rank()), len(members), like, device)
         channel = known[members] = HostChannel(members, group)
         if group is not None:
-            channel.host_names = dict(zip(members, channel.share(socket.gethostname()), strict=True))
+            names, tokens = zip(*channel.share([socket.gethostname(), secrets.token_hex(8)]), strict=True)
+            channel.host_names = dict(zip(members, names, strict=True))
+            channel.quorum = Quorum(f"hsdp/reads/{tokens[0]}")  # the store may hold an earlier attempt's keys
     return known[members]
 
 

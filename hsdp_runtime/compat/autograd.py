@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import profiler
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -24,11 +25,14 @@ current_node: Callable[[], Any] = torch._C._current_autograd_node
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 count_modes = torch._C._len_torch_dispatch_stack
+_count_function_modes = torch._C._len_torch_function_stack
+#: The innermost running `torch.func` transform, or None.
+transform = torch._C._functorch.peek_interpreter_stack
 _in_inference_mode = torch.is_inference_mode_enabled
 
 
 def internal(label: str | None = None) -> Callable[[Method], Method]:
-    """Run a method unseen by dispatch modes, such as selective checkpointing's, and outside inference mode.
+    """Run a method unseen by modes and `torch.func` transforms, and outside inference mode.
 
     With a `label`, it shows in the profiler as `hsdp::<label> <self.name>`.
     """
@@ -37,11 +41,17 @@ def internal(label: str | None = None) -> Callable[[Method], Method]:
         @wraps(method)
         def run(self: Any, *args: Any) -> Any:
             profiled = label and profiler._is_profiler_enabled
-            if not (profiled or count_modes() or _in_inference_mode()):
-                return method(self, *args)
+            if not (profiled or count_modes() or _in_inference_mode() or transform() is not None):
+                if not _count_function_modes():
+                    return method(self, *args)
+                with torch._C.DisableTorchFunction():
+                    return method(self, *args)
             with ExitStack() as stack:
+                stack.enter_context(torch._C.DisableTorchFunction())
                 if count_modes():
                     stack.enter_context(_disable_current_modes())
+                if transform() is not None:
+                    stack.enter_context(temporarily_clear_interpreter_stack())
                 if _in_inference_mode():
                     # Buffers outlive the call, and an inference tensor could not be written later.
                     stack.enter_context(torch.inference_mode(False))
@@ -52,6 +62,13 @@ def internal(label: str | None = None) -> Callable[[Method], Method]:
         return cast(Method, run)
 
     return decorate
+
+
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that ordinary autograd sees, inside the wrappers of `torch.func`."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def in_backward() -> bool:

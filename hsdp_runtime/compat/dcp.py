@@ -23,8 +23,6 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
-from torch.distributed.tensor import Placement
-from torch.distributed.tensor.placement_types import _StridedShard
 
 METADATA_FILE = ".metadata"
 #: The suffix of the `state_dict()` key that holds the result of `get_extra_state()`.
@@ -158,11 +156,6 @@ class Storage:
             wanted = [_chunk(into.offset, into.local.shape)]
             plan = LoadPlan(create_read_items_for_chunk_list(key, self._entries[key], wanted))
             self._reader.read_data(plan, cast(Any, _Planner({key: into}))).wait()
-
-
-def pieces_cut_first(placement: Placement) -> int:
-    """Into how many pieces later mesh dimensions cut a tensor dimension before `placement` shards it."""
-    return int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
 
 
 def transient_buffer_names(module: nn.Module) -> set[str]:

@@ -1,5 +1,6 @@
 """Process groups below `torch.distributed`'s functions."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -14,6 +15,7 @@ _Methods: Any = dist.ProcessGroup
 all_gather, all_gather_many = _Methods._allgather_base, _Methods.allgather_into_tensor_coalesced
 reduce_scatter, reduce_scatter_many = _Methods._reduce_scatter_base, _Methods.reduce_scatter_tensor_coalesced
 all_to_all = _Methods.alltoall_base
+default_store: Callable[[], dist.Store] = distributed_c10d._get_default_store
 
 
 def open_host_group(name: str, rank: int, size: int, like: dist.ProcessGroup, device: torch.device) -> Any:
@@ -24,7 +26,7 @@ def open_host_group(name: str, rank: int, size: int, like: dist.ProcessGroup, de
     timeout = dist.default_pg_timeout
     with suppress(AttributeError, RuntimeError):  # not every backend shows its options
         timeout = like._get_backend(device).options._timeout
-    store = dist.PrefixStore(name, distributed_c10d._get_default_store())
+    store = dist.PrefixStore(name, default_store())
     return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
+from torch.utils import _foreach_utils
 
-from .tensors import local_of, make_dtensor, spec_of
+from .tensors import local_of, make_dtensor, set_data, set_grad, spec_of
 
 #: torch 2.10 added the official way to let a gradient's dtype differ from its parameter's.
 HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")
 
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
-_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
 def step_without_hooks(optimizer: Optimizer) -> Callable[..., Any]:
@@ -43,7 +44,7 @@ def allow_wide_grad(param: Any) -> None:
 def assign_grad(param: Any, grad: torch.Tensor | None) -> None:
     """`param.grad = grad` in any dtype, after `allow_wide_grad`."""
     if HAS_GRAD_DTYPE or grad is None or grad.dtype == param.dtype:
-        param.grad = grad
+        set_grad(param, grad)
     else:
         # Only the assignment checks the dtype, so the gradient borrows the parameter's data during it.
         real: torch.Tensor
@@ -52,20 +53,12 @@ def assign_grad(param: Any, grad: torch.Tensor | None) -> None:
             real, borrowed = (make_dtensor(local_of(each), spec_of(each)) for each in (grad, param))
         else:
             real, borrowed = grad.data, param.data
-        grad.data = borrowed
-        param.grad = grad
-        grad.data = real
+        set_data(grad, borrowed)
+        set_grad(param, grad)
+        set_data(grad, real)
 
 
-def after_unscaling_dtensors(then: Callable[[list[torch.Tensor], torch.Tensor], None]) -> None:
-    """Replace how `GradScaler` unscales DTensors: unscale the local tensors, then call `then`.
-
-    `then` gets the gradients and the overflow flag. It does any communication that is needed.
-    """
-
-    def handle(op_call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        grads, flag, *rest = args
-        op_call([local_of(grad) if isinstance(grad, DTensor) else grad for grad in grads], flag, *rest)
-        then(grads, flag)
-
-    DTensor._op_dispatcher._custom_op_handlers[_UNSCALE] = handle
+def allow_in_foreach(kind: type[torch.Tensor]) -> None:
+    """Optimizers and clipping choose their many-tensor kernels only for exact types that they know."""
+    _optimizer_foreach_types.append(kind)
+    _foreach_utils._foreach_supported_types.append(kind)

@@ -1,8 +1,9 @@
 """Version counters, storages and the inside of a DTensor."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -28,9 +29,9 @@ make_dtensor: Callable[[torch.Tensor, Spec], DTensor] = partial(DTensor.__new__,
 #: with every r-th chunk. NPUs do not check that the tensors are contiguous, of one dtype and not empty.
 concatenate_chunks = torch._chunk_cat
 
-# Pickling and deepcopy know a wrapper by its null pointer, to which torch adds the local tensor's storage
-# offset. They would fail on every view into a flat buffer: swapped state, shards and gradients.
-DTensor.data_ptr = lambda self: 0  # type: ignore[method-assign]
+#: What `tensor.data` and `tensor.grad` do in a class that does not override them.
+get_data, set_data = vars(torch._C.TensorBase)["data"].__get__, vars(torch._C.TensorBase)["data"].__set__
+get_grad, set_grad = vars(torch._C.TensorBase)["grad"].__get__, vars(torch._C.TensorBase)["grad"].__set__
 
 
 def has_private_format(tensor: torch.Tensor) -> bool:
@@ -40,15 +41,60 @@ def has_private_format(tensor: torch.Tensor) -> bool:
     return is_known and torch.ops.npu.get_npu_format(tensor) not in (nchw, nd, ncdhw)
 
 
+@lru_cache(maxsize=4096)
+def contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
+
+
 def make_spec(
-    mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, dtype: torch.dtype
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    shape: torch.Size,
+    dtype: torch.dtype,
+    stride: tuple[int, ...] | None = None,
 ) -> Spec:
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensorSpec(mesh, tuple(placements), TensorMeta(shape, stride, dtype))
+    return DTensorSpec(mesh, tuple(placements), TensorMeta(shape, stride or contiguous_strides(shape), dtype))
 
 
 def set_local(tensor: DTensor, local: torch.Tensor, spec: Spec) -> None:
     tensor._local_tensor, tensor._spec = local, spec
+
+
+def repoint(tensor: DTensor, local: torch.Tensor, spec: Spec) -> None:
+    """`set_local` for another dtype, device or shape too. Hooks stay, but `.grad` may not."""
+    wanted = local.dtype, local.device, spec.shape, spec.stride
+    if (tensor.dtype, tensor.device, tensor.shape, tensor.stride()) != wanted:
+        twin = DTensor.__new__(type(tensor), local, spec, requires_grad=False)
+        if local.device.type == tensor.device.type:
+            set_data(tensor, twin)
+        else:  # `.data` cannot move a tensor to every kind of device
+            hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+            torch._C._swap_tensor_impl(tensor, twin.requires_grad_(tensor.requires_grad))
+            tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks
+    set_local(tensor, local, spec)
+
+
+def saved_coordinate(mesh: DeviceMesh) -> Sequence[int] | None:
+    """Where the rank that made this mesh object lies in it, also after the object has been through a file."""
+    return mesh._coordinate_on_dim
+
+
+def argument_names(op: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Of all of an operator's arguments, and of those that it writes."""
+    arguments = op._schema.arguments
+    writes = (each.name for each in arguments if each.alias_info is not None and each.alias_info.is_write)
+    return tuple(each.name for each in arguments), tuple(writes)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether an operator is defined by other operators, and has no kernel of its own."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return op.namespace != "prim" and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+
+
+def pieces_cut_first(placement: Placement) -> int:
+    """Into how many pieces later mesh dimensions cut a tensor dimension before `placement` shards it."""
+    return int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
 
 
 def shard_within(pieces: int) -> Placement:

@@ -56,8 +56,6 @@ class Config:
     def shard(self, model: nn.Module, mesh: DeviceMesh | None = None) -> HSDPModule:
         """`hsdp(model, mesh, ...)` with these options."""
         options, precision = dict(self.hsdp), self.mixed_precision
-        if not self.hsdp.keep_gathered:
-            del options["keep_gathered"]
         ignored = options.pop("ignored_params")
         if isinstance(model, nn.Module):  # hsdp() refuses anything else.
             if self.hsdp.units != "auto":
@@ -70,6 +68,7 @@ class Config:
                 dtype = getattr(precision, name)
                 options[name] = dtype and getattr(torch, dtype)
             options["cast_inputs"] = precision.cast_inputs
+            options["uncast_inputs"] = precision.uncast_inputs or ()
         return hsdp(model, mesh, activation_checkpoint=self.activation_checkpoint.options(), **options)
 
     def build_optimizer(self, model_or_param_groups: nn.Module | Iterable[Any]) -> Optimizer:

@@ -99,6 +99,7 @@ class PrecisionSection(Section, frozen=True):
     param_dtype: Annotated[Annotated[str, BeforeValidator(_dtype)] | None, OPTIONAL] = "bfloat16"
     reduce_dtype: Annotated[Annotated[str, BeforeValidator(_dtype)] | None, OPTIONAL] = None
     cast_inputs: bool = True
+    uncast_inputs: Annotated[tuple[str, ...] | None, LIST] = ()
 
     @classmethod
     def complete(cls, section: dict[str, Any]) -> dict[str, Any]:

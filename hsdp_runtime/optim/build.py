@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from ..errors import HSDPError
 from .optimizer import ShardedOptimizer
-from .overflow import share_overflows
 from .spec import Group, OptimizerSpec
 from .swap_config import OptimizerSwapConfig, as_swap_config
 
@@ -38,7 +37,6 @@ def build_optimizer(
         raise HSDPError(f"fp32_main_params must be True or False, not {fp32_main_params!r}.")
     spec = OptimizerSpec(optimizer_class, options, fp32_main_params, as_swap_config(swap))
     optimizer = ShardedOptimizer(_as_groups(model_or_param_groups), spec)
-    share_overflows()
     return optimizer
 
 

@@ -1,21 +1,32 @@
-"""Checks around every optimizer's step. torch offers such hooks only for all optimizers at once."""
+"""What happens around every optimizer's step. torch offers such hooks only for all optimizers at once."""
 
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..errors import HSDPError
-from ..model import name_before_sharding, require_final_gradients, weights_changed
+from ..model import ShardedTensor, begin_step, name_before_sharding, weights_changed
+from .elementwise import ELEMENTWISE
+
+# Below this mean size, a CPU's step is spent on calling operators and not on running them.
+_SMALL_NUMEL = 2**15
+#: The `state` that each optimizer had when it was last checked. Loading replaces that object.
+_checked: WeakKeyDictionary[Optimizer, object] = WeakKeyDictionary()
+#: The groups that step with `foreach` this once.
+_batched: WeakKeyDictionary[Optimizer, list[dict[str, Any]]] = WeakKeyDictionary()
 
 
-def _params(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+def _params(optimizer: Optimizer) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     params = _params(optimizer)
     for param in params:
         if name := name_before_sharding(param):
@@ -23,22 +34,73 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
                 f"This optimizer was built before hsdp(): it holds the old '{name}', which gets no "
                 "gradients. Build the optimizer after hsdp()."
             )
+    sharded = [param for param in params if isinstance(param, ShardedTensor)]
+    if not sharded:
+        return None
+    _refuse_raw_kernels(optimizer, sharded[0])
+    if _checked.get(optimizer) is not optimizer.state:
+        _adopt_loaded_state(optimizer, sharded)
     if len(args) > 1 and callable(args[1]):
         return (args[0], partial(_run_closure, args[1], params), *args[2:]), kwargs
     if callable(kwargs.get("closure")):
         return args, kwargs | {"closure": partial(_run_closure, kwargs["closure"], params)}
-    require_final_gradients(params, "optimizer.step()")
+    begin_step(params)
+    if type(optimizer) in ELEMENTWISE:
+        _batch_small_tensors(optimizer)
     return None
+
+
+def _refuse_raw_kernels(optimizer: Optimizer, param: ShardedTensor) -> None:
+    name = type(optimizer).__name__
+    if any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__):
+        raise HSDPError(
+            f"{name} of bitsandbytes works on raw memory, which a sharded parameter does not show. Sharding "
+            "divides the optimizer's state already; to save more, use build_optimizer(..., swap=True)."
+        )
+    is_fused = any(group.get("fused") for group in optimizer.param_groups)
+    if is_fused and param.device.type == "npu" and vars(optimizer).get("found_inf") is not None:
+        raise HSDPError(
+            f"On an NPU, {name} with fused=True ignores GradScaler's scale and overflows. "
+            "Use build_optimizer(), or leave fused out."
+        )
+
+
+def _adopt_loaded_state(optimizer: Optimizer, params: list[ShardedTensor]) -> None:
+    """State from a file is made of stock DTensors, which may be another rank's shards."""
+    for param in params:
+        state = optimizer.state.get(param, {})
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if type(value) is DTensor and value.shape == param.shape and value.placements == param.placements:
+                state[key] = param.like(value)
+    _checked[optimizer] = optimizer.state
+
+
+def _batch_small_tensors(optimizer: Optimizer) -> None:
+    """torch steps CPU tensors one by one, and each operator on a sharded tensor passes through Python."""
+    for group in optimizer.param_groups:
+        params = group["params"]
+        is_open = group.get("foreach", True) is None and not (
+            group.get("fused") or group.get("differentiable")
+        )
+        has_tensors = any(map(torch.is_tensor, (group["lr"], *group.get("betas", ()))))
+        on_cpu = all(isinstance(param, ShardedTensor) and param.is_cpu for param in params)
+        # The whole size decides, since every rank must take the same path.
+        are_small = on_cpu and sum(param.numel() for param in params) < _SMALL_NUMEL * len(params)
+        if is_open and are_small and not has_tensors:
+            group["foreach"] = True
+            _batched.setdefault(optimizer, []).append(group)
 
 
 def _run_closure(closure: Callable[..., Any], params: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
     """A closure makes the step's gradients, so the check comes after it."""
     loss = closure(*args, **kwargs)
-    require_final_gradients(params, "optimizer.step()")
+    begin_step(params)
     return loss
 
 
-def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for group in _batched.pop(optimizer, ()):
+        group["foreach"] = None
     weights_changed(_params(optimizer))
 
 

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..errors import HSDPError
+from ..model import ShardedTensor, check_owner
 from .elementwise import COUNTERS, swappable_keys
 from .main_param import layout_of
 from .param_entry import ParamEntry, State
@@ -68,6 +69,8 @@ def _fit(entry: ParamEntry, key: object, value: Any, elementwise: bool) -> Any:
             f"The saved '{key}' of '{entry.name}' is {_describe(value)}, but the parameter is "
             f"{_describe(param)}. Check that this is the same model; load() converts between meshes."
         )
+    if isinstance(param, ShardedTensor):
+        check_owner(value, param)
     return value
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from ..compat.autograd import accumulation_hooks
 from ..compat.optimizers import allow_wide_grad, assign_grad
 from ..compat.tensors import make_dtensor, make_spec, spec_of
-from ..model import find_sharded, local_part
+from ..model import ShardedTensor, find_sharded, local_part
 
 HALF = (torch.bfloat16, torch.float16)
 
@@ -20,9 +20,12 @@ def laid_out_like(param: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
     """`local` as this rank's part of a tensor with the layout of `param`."""
     if not isinstance(param, DTensor):
         return local
-    if local.dtype == param.dtype:
-        return make_dtensor(local, spec_of(param))
-    return make_dtensor(local, make_spec(param.device_mesh, param.placements, param.shape, local.dtype))
+    spec = spec_of(param)
+    if local.dtype != param.dtype:
+        spec = make_spec(spec.mesh, spec.placements, spec.shape, local.dtype)
+    if isinstance(param, ShardedTensor):
+        return ShardedTensor.wrap(local, spec, param.origin.derived)
+    return make_dtensor(local, spec)
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from ..compat.tensors import local_of, spec_of
 from ..errors import HSDPError
-from ..model import find_sharded, local_part
+from ..model import find_sharded, local_part, part_of
 from . import main_param
 from .elementwise import COUNTERS
 
@@ -26,19 +26,21 @@ class ParamEntry:
         self.param = param
         self.sharded = find_sharded(param)
         self.name = self.sharded.name if self.sharded else name
-        self.offloaded = bool(self.sharded and self.sharded.on_host)
         #: Whether `target`, its gradient and its state are the local tensors of DTensors.
         self.is_local = elementwise and isinstance(param, DTensor)
         self._elementwise = elementwise
         self._wants_main = wants_main and param.dtype in main_param.HALF
         self.main: torch.Tensor | None = None
+        self._local = local_part(param)
         self.target = self._weights() if self.is_local else param
         if self._wants_main:
             self._make_main()
 
+    @property
+    def offloaded(self) -> bool:
+        return bool(self.sharded and self.sharded.on_host)
+
     def _weights(self) -> torch.Tensor:
-        if self.sharded:
-            self.sharded.check()
         return local_part(self.param).detach()
 
     def _make_main(self, even_if_frozen: bool = False) -> bool:
@@ -67,6 +69,8 @@ class ParamEntry:
             main_param.attach(self.param, self.main)
 
     def update_main(self) -> None:
+        if self.is_local and self.main is None and self._local is not local_part(self.param):
+            self._local, self.target = local_part(self.param), self._weights()  # after `.data =` or `.to()`
         if self._wants_main and self._make_main():
             self.attach()
         if self.main is not None:
@@ -107,7 +111,7 @@ class ParamEntry:
     def inner_state(self, state: State) -> State:
         if not self.is_local:
             return dict(state)
-        return {key: local_of(value) if type(value) is DTensor else value for key, value in state.items()}
+        return {key: local_of(value) if isinstance(value, DTensor) else value for key, value in state.items()}
 
     def outer_value(self, key: object, value: Any) -> Any:
         if self._elementwise and key not in COUNTERS and isinstance(value, torch.Tensor):
@@ -116,10 +120,7 @@ class ParamEntry:
 
     def shard_of(self, full: torch.Tensor) -> torch.Tensor:
         """This rank's shard of an unsharded tensor, laid out like the parameter. It does not communicate."""
-        outer = self.sharded.parallel_spec if self.sharded else spec_of(self.param)
-        if outer is not None:
-            full = local_of(distribute_tensor(full, outer.mesh, outer.placements, src_data_rank=None))
-        return main_param.laid_out_like(self.param, full[self.sharded.rows] if self.sharded else full)
+        return main_param.laid_out_like(self.param, part_of(full, spec_of(self.param)))
 
     def copy_of_state(self, key: object, value: torch.Tensor) -> torch.Tensor:
         """A copy of loaded state on the target's device, so that a step never writes the caller's tensor."""

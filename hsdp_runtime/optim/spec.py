@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..errors import HSDPError
@@ -73,12 +71,6 @@ class OptimizerSpec:
             )
             raise HSDPError(f"An optimizer takes parameters, but number {index} is {what}.")
         entry = ParamEntry(param, f"parameter {index}", self.elementwise, self.fp32_main_params)
-        if entry.offloaded and self.steps_on_dtensors and not _communicates_on_host(param):
-            raise HSDPError(
-                f"{self.optimizer_class.__name__} steps on DTensors, but '{entry.name}' is offloaded and its "
-                "process group cannot send host memory. Turn cpu_offload off, or add a CPU backend, as in "
-                'init_process_group("cpu:gloo,npu:hccl").'
-            )
         return entry
 
     def _translate(self, group: Group, entries: Entries) -> Group:
@@ -107,8 +99,3 @@ class OptimizerSpec:
 
 def _holds(entries: Entries, param: object) -> bool:
     return isinstance(param, torch.Tensor) and param in entries
-
-
-def _communicates_on_host(param: Any) -> bool:
-    assert isinstance(param, DTensor)
-    return all("cpu:" in dist.get_backend_config(group) for group in param.device_mesh.get_all_groups())

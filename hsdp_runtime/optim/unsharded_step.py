@@ -6,13 +6,11 @@ matrix both do exactly the unsharded arithmetic.
 
 from typing import Any
 
-import torch
 from torch import optim
 from torch.distributed.tensor import DTensor
 
-from ..comm.mesh import current_device
 from ..compat.optimizers import step_without_hooks
-from ..compat.tensors import local_of, make_dtensor, spec_of
+from ..compat.tensors import local_of
 from .param_entry import ParamEntry
 
 MATRIXWISE = (optim.Adafactor, optim.Muon)
@@ -44,7 +42,4 @@ def step_unsharded(stock: optim.Optimizer, entry: ParamEntry) -> None:
 def _gathered(value: Any) -> Any:
     if not isinstance(value, DTensor):
         return value
-    local: torch.Tensor = local_of(value).detach()
-    # The process group may not send host memory, so an offloaded shard goes through the device.
-    on_device = make_dtensor(local.to(current_device(value.device_mesh.device_type)), spec_of(value))
-    return on_device.full_tensor().to(local.device).contiguous()
+    return value.full_tensor().detach().contiguous()

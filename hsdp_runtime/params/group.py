@@ -1,7 +1,8 @@
 """The parameters of a unit that travel together: one mesh, one format, one flat shard, both directions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from operator import attrgetter
 from weakref import ref
 
@@ -22,13 +23,20 @@ Gradients = Mapping[ShardedParam, Tensor | None]
 _grad_dtype = attrgetter("grad_dtype")
 
 
-def make_groups(
-    params: Sequence[ShardedParam], options: Options, traffic: Traffic, pool: BufferPool
-) -> list["ParamGroup"]:
+def _kind(param: ShardedParam) -> object:
+    return param.topology, param.dtype, param.param_dtype, param.on_host, bool(param.shape)
+
+
+def in_group_order(params: Iterable[ShardedParam]) -> list[ShardedParam]:
     kinds: dict[object, list[ShardedParam]] = {}
     for param in params:
-        kinds.setdefault((param.topology, param.dtype, param.on_host, bool(param.shape)), []).append(param)
-    return [ParamGroup(members, options, traffic, pool) for members in kinds.values()]
+        kinds.setdefault(_kind(param), []).append(param)
+    return [param for alike in kinds.values() for param in alike]
+
+
+def make_groups(params: Sequence[ShardedParam], options: Options, traffic: Traffic) -> list["ParamGroup"]:
+    """One for each run of parameters that can travel together."""
+    return [ParamGroup(list(alike), options, traffic) for _, alike in groupby(params, _kind)]
 
 
 class Gather:
@@ -45,21 +53,18 @@ class Gather:
 class ParamGroup:
     """It moves bytes when it is told to. When that happens is the scheduler's business."""
 
-    def __init__(
-        self, params: list[ShardedParam], options: Options, traffic: Traffic, pool: BufferPool
-    ) -> None:
+    def __init__(self, params: list[ShardedParam], options: Options, traffic: Traffic) -> None:
         first = params[0]
         self.params, self.topology, self._options, self._traffic = params, first.topology, options, traffic
         # Scalars are not split, so they are gathered from this rank alone.
         self._shards = self.topology.shard if first.shape else Communicator()
         kind = OffloadedFormat if first.on_host else Format
-        self.format = kind(first.dtype, options.param_dtype, self.topology.accelerator)
+        self.format = kind(first.dtype, first.param_dtype, self.topology.accelerator)
         dtypes = (self.format.dtype, self.format.compute_dtype)
         shapes = [param.shape for param in params]
         self.layout = layout_for(shapes, dtypes, self._shards.size, self.topology.device)
-        self.shard = self.format.allocate(self.layout.width, pool).zero_()
-        for param, offset in zip(params, self.layout.offsets, strict=True):
-            param.move_into(self.shard[offset:])
+        #: The parameters' shards are views of this, until the program gives one of them other memory.
+        self.shard: Tensor | None = None
         self._views = [
             (param.counter, param.shape, param.stride, start, param)
             for param, start in zip(params, self.layout.starts, strict=True)
@@ -72,7 +77,19 @@ class ParamGroup:
         self.reductions: list[Reduction] = []
         self._plan: tuple[object, list[Reduction]] = None, []
 
+    def flatten(self, pool: BufferPool) -> None:
+        self.shard = self.format.allocate(self.layout.width, pool).zero_()
+        for param, offset in zip(self.params, self.layout.offsets, strict=True):
+            param.move_into(self.shard[offset:])
+
     # From shards to weights
+
+    def _flat_copy(self, pool: BufferPool) -> Tensor:
+        """A program may go on using a tensor that it assigned to `.data`, so such shards stay apart."""
+        shard = self.format.allocate(self.layout.width, pool)
+        for param, offset in zip(self.params, self.layout.offsets, strict=True):
+            shard.narrow(0, offset, param.local.numel()).copy_(param.local.view(-1))
+        return shard
 
     def start_gather(self, dtype: torch.dtype, pool: BufferPool, allocate: Allocate) -> Gather:
         layout, ranks = self.layout, self._shards.size
@@ -85,7 +102,9 @@ class ParamGroup:
             outputs += [buffer.narrow(0, layout.starts[at], ranks * chunk) for at, _, chunk in layout.large]
         if outputs:
             issue = partial(self._all_gather, gather.transfer, outputs)
-            self.format.send(self.shard, dtype, gather.transfer, issue)
+            shard = self._flat_copy(pool) if self.shard is None else self.shard
+            gather.transfer.buffers.append(shard)
+            self.format.send(shard, dtype, gather.transfer, issue)
             gather.nbytes = ranks * layout.width * dtype.itemsize if ranks > 1 else 0
         return gather
 

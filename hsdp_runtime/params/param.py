@@ -1,25 +1,25 @@
 """One parameter: the DTensor that users see, this rank's shard of it, and its `.grad`."""
 
 import copy
+from collections.abc import Callable
 from math import prod
 from typing import Any
-from weakref import WeakValueDictionary, ref
+from weakref import ref
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from ..comm.mesh import Topology
 from ..compat import tensors
 from ..compat.autograd import accumulation_hooks, gradient_hooks
-from ..compat.optimizers import assign_grad
+from ..compat.optimizers import allow_wide_grad, assign_grad
 from ..errors import HSDPError
+from . import dispatch  # noqa: F401  it gives ShardedTensor its operators
 from .layout import shard_range
+from .placement import part_of
+from .tensor import Origin, ShardedTensor, spec_with
 from .uninitialised import lacks_values, poison
-
-# An index only. An attribute would not do: `Module.to` replaces a DTensor's, and `torch.save` pickles them.
-_by_id: "WeakValueDictionary[int, ShardedParam]" = WeakValueDictionary()
-
 
 LINK = "_hsdp_link"
 
@@ -36,7 +36,8 @@ class Link:
 
 def find_sharded(tensor: torch.Tensor) -> "ShardedParam | None":
     """The record of a sharded parameter."""
-    return _by_id.get(id(tensor))
+    sharded = tensor.origin.param() if type(tensor) is ShardedTensor else None
+    return sharded if sharded is not None and sharded.param is tensor else None
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -65,10 +66,17 @@ class ShardedParam:
     scheduler: ref[Any]
 
     def __init__(
-        self, name: str, original: torch.Tensor, topology: Topology, offload: bool, has_values: bool
+        self,
+        name: str,
+        original: torch.Tensor,
+        topology: Topology,
+        param_dtype: torch.dtype | None,
+        offload: bool,
+        has_values: bool,
     ) -> None:
         """A collective, in which every rank takes its rows of the first rank's values."""
-        self.name, self.topology = name, topology
+        self.name, self.topology, self.param_dtype = name, topology, param_dtype
+        self._stays_offloaded = offload
         #: The unsharded shape, and the rows of it that this rank owns.
         self.shape = local_part(original).shape
         self.stride = torch.empty(self.shape, device="meta").stride()
@@ -86,8 +94,8 @@ class ShardedParam:
             self.local = torch.zeros((), dtype=original.dtype, device=home).expand(self.local_shape)
         self.spec = sharded_spec(original, topology)
         self.parallel_spec = tensors.spec_of(original) if isinstance(original, DTensor) else None
-        self.param: Any = nn.Parameter(tensors.make_dtensor(self.local, self.spec), original.requires_grad)
-        self.param.__dict__.update(original.__dict__)
+        self._make_param(original.requires_grad)
+        self.attributes.update(original.__dict__, **{LINK: Link(self)})
         for hook in (gradient_hooks(original) or {}).values():
             self.param.register_hook(hook)
         for hook in (accumulation_hooks(original) or {}).values():
@@ -101,12 +109,22 @@ class ShardedParam:
         #: Every unsharded weight shares this tensor's version counter, as if all were one parameter.
         self.counter = torch.empty(0, device=topology.device)
 
+    def _make_param(self, requires_grad: bool, made: Any = None) -> None:
+        self.origin = Origin(self.name, self.topology, ref(self))
+        fresh = ShardedTensor.wrap(self.local, self.spec, self.origin)
+        self.param: Any = made
+        if made is None:
+            self.param = nn.Parameter(fresh, requires_grad)
+        self.param.origin, self.version = self.origin, tensors.version_of(self.param)
+        #: The unsharded weights share these.
+        self.attributes = self.param.__dict__
+        self.attributes[LINK] = Link(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedParam":
         """As with a plain parameter, the gradient, hooks and attributes stay behind."""
-        twin = copy.copy(self)
-        twin.counter = self.counter.clone()  # its new group copies the shard
-        fresh = nn.Parameter(tensors.make_dtensor(twin.local, self.spec), self.param.requires_grad)
-        twin.param = memo.setdefault(id(self.param), fresh)
+        twin = copy.copy(self)  # its new group copies the shard
+        twin._make_param(self.param.requires_grad, memo.get(id(self.param)))
+        memo[id(self.param)], twin.counter = twin.param, self.counter.clone()
         twin.grad_spec, twin.grad_dtype = self.spec, self.local.dtype
         return twin
 
@@ -122,41 +140,46 @@ class ShardedParam:
     def move_into(self, memory: torch.Tensor) -> None:
         """Keep the shard at the start of `memory` from now on."""
         self.local = memory[: self.local_shape.numel()].view(self.local_shape).copy_(self.local)
-        self.adopt()
-
-    def adopt(self) -> None:
-        """Make `param` wrap `local`, which making, copying or moving a DTensor replaces with an alias."""
         tensors.set_local(self.param, self.local, self.spec)
-        self.wrapper_storage = tensors.storage_id(self.param)
-        self.attributes = self.param.__dict__
-        self.attributes[LINK] = Link(self)
-        _by_id[id(self.param)] = self
 
-    def check(self) -> None:
-        """Raise if the parameter no longer shows the shard that gets gathered."""
-        param = self.param
-        if self.local.shape != self.local_shape:
-            raise HSDPError(
-                f"An operator such as nn.init.eye_ wrote all of '{self.name}' over this rank's shards. "
-                "Run it before hsdp(), or inside `with model.unsharded(writeback=True):`."
-            )
-        if tensors.local_of(param) is self.local and tensors.storage_id(param) == self.wrapper_storage:
-            return
-        local = tensors.local_of(param)
+    def convert(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Do to the shard what `Module.to` and its like do to a parameter."""
+        with torch.no_grad():
+            probe = convert(self.local.new_empty(0))
+            # Frameworks move a model to its device out of habit, which must not undo `cpu_offload`.
+            is_habit = self._stays_offloaded and probe.device == self.topology.device
+            local = self.local.to(probe.dtype) if is_habit else convert(self.local)
+        if local is not self.local:
+            self.rebind(local.contiguous())
+
+    def rebind(self, local: torch.Tensor) -> None:
+        """Make `local` the shard. It may have another dtype, and lie on the mesh's device or on the host."""
         if local is self.local:
-            self.adopt()
+            return
+        if local.device not in (self.topology.device, torch.device("cpu")):
             raise HSDPError(
-                f"Assigning to `.data` of '{self.name}' had no effect, because a DTensor ignores it. "
-                "Write in place instead: `param.data.copy_(value)`."
+                f"'{self.name}' is sharded on {self.topology.device} and cannot move to {local.device}."
             )
-        if local.dtype != self.local.dtype or local.device != self.local.device:
-            raise HSDPError(
-                f"'{self.name}' was converted to {local.dtype} on {local.device} after hsdp(). "
-                "Convert the model before sharding it, or pass param_dtype or cpu_offload."
-            )
-        if not local.is_set_to(self.local):
-            self.local.copy_(local.detach())
-        self.adopt()
+        scheduler, grad = self.scheduler(), self.param.grad
+        converts = (local.dtype, local.device) != (self.local.dtype, self.local.device)
+        if scheduler is not None:
+            scheduler.before_rebind(self, converts)
+        has_wide_grad = self.grad_dtype is not self.local.dtype
+        self.local, self.spec, self.origin.written = local, spec_with(self.spec, local.dtype), True
+        if converts:
+            tensors.set_grad(self.param, None)
+        tensors.repoint(self.param, local, self.spec)
+        if converts:
+            self.keep_gradients_in(self.grad_dtype if has_wide_grad else local.dtype)
+            if has_wide_grad:
+                allow_wide_grad(self.param)
+            if self.parallel_spec is not None:
+                self.parallel_spec = spec_with(self.parallel_spec, local.dtype)
+            if grad is not None:
+                grad.data = grad.to(local.device, self.grad_dtype)
+                self.set_grad(grad)
+        if scheduler is not None:
+            scheduler.after_rebind(self, converts)
 
     @property
     def uninitialised(self) -> bool:
@@ -176,27 +199,21 @@ class ShardedParam:
             poison(self.local)
 
     def keep_gradients_in(self, dtype: torch.dtype) -> None:
-        spec = self.spec
-        self.grad_spec, self.grad_dtype = (
-            tensors.make_spec(spec.mesh, spec.placements, spec.shape, dtype),
-            dtype,
-        )
+        self.grad_spec, self.grad_dtype = spec_with(self.spec, dtype), dtype
 
     def set_grad(self, grad: torch.Tensor | None) -> None:
         if self.grad_dtype is self.local.dtype:
-            self.param.grad = grad
+            tensors.set_grad(self.param, grad)
         else:
             assign_grad(self.param, grad)
             self.param.main_grad = grad
 
     def add_to_grad(self, local: torch.Tensor) -> None:
         """Take in this rank's shard of an averaged gradient."""
-        grad, spec = self.param.grad, self.grad_spec
+        grad = self.param.grad
         if grad is None:
-            grad = tensors.make_dtensor(local, spec)
+            grad = ShardedTensor.wrap(local, self.grad_spec, self.origin.derived)
         else:
-            if grad.placements != spec.placements:  # from a loss term computed on the DTensor itself
-                grad = grad.redistribute(placements=spec.placements)
             tensors.local_of(grad).add_(local)
         if self.grad_had_history:
             self.grad_had_history = False
@@ -212,14 +229,9 @@ class ShardedParam:
         local = weight.view_as(weight)  # a plain tensor
         return DTensor.from_local(local, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
 
-    def shard_of(self, full: torch.Tensor) -> DTensor:
-        """A full-size tensor laid out like the parameter, with no communication."""
-        spec = self.parallel_spec
-        if spec is not None:
-            full = local_part(
-                distribute_tensor(full.detach(), spec.mesh, spec.placements, src_data_rank=None)
-            )
-        return tensors.make_dtensor(full.detach()[self.rows].to(self.local), self.spec)
+    def unsharded_part(self, full: torch.Tensor) -> torch.Tensor:
+        """What the unit computes with of a full-size tensor: less than all under tensor parallelism."""
+        return full if self.parallel_spec is None else part_of(full, self.parallel_spec)
 
     def write_back(self, weight: torch.Tensor) -> None:
         """Take this rank's rows of an edited weight, keeping full precision where nothing changed."""

@@ -87,6 +87,8 @@ class Backward:
         self._open: dict[Call, int] = {}
         self._on_close: dict[Call, Callable[[], None]] = {}
         self._must_reduce: set[Unit] = set()
+        #: The units whose parameters got gradients from outside their calls.
+        self._used_directly: set[Unit] = set()
         self._trains = False
         self._running: set[int] = set()
         # The engine drops its callbacks when a backward fails, which is how a failure shows here.
@@ -106,6 +108,7 @@ class Backward:
                 self._visit_idle_calls(-1)
                 self._running.clear()  # a nested one may have failed
                 self._close(list(self._open))
+                self._reduce_direct_gradients()
                 self._finish()
             else:
                 self._running.discard(task)
@@ -201,18 +204,21 @@ class Backward:
         if call in self._on_close:
             self._on_close.pop(call)()
 
+    def receive_directly(self, unit: Unit, param: ShardedParam, grad: torch.Tensor) -> None:
+        """Take this rank's gradient of a loss term that was computed on the parameter itself."""
+        self.enter()
+        self._used_directly.add(unit)
+        self.reducer.receive(unit, {param: param.unsharded_part(grad).to(param.topology.device)})
+
+    def _reduce_direct_gradients(self) -> None:
+        units, self._used_directly = self._used_directly, set()
+        for unit in sorted(units, key=lambda unit: -unit.id):
+            self._trains = True
+            self.reducer.reduce(unit, self._residency.sync)
+
     def _finish(self) -> None:
         self._outermost, residency, reducer = None, self._residency, self.reducer
         residency.finish_prefetches()
-        written = reducer.placeholders.first_written()
-        if written is not None:
-            residency.reshard_idle()
-            reducer.discard_all()
-            raise HSDPError(
-                f"A loss term on the DTensor '{written.name}' cannot add to a gradient that is pending from "
-                "no_sync() or join(); this step's gradients were discarded. Compute the term inside "
-                "forward or unsharded()."
-            )
         ends_step = self._trains and residency.sync
         if ends_step:
             self.awaited.clear()
@@ -231,6 +237,8 @@ class Backward:
         for call in list(self._open):
             call.unit.arrived.clear()
             self._forget(call)
+        while self._used_directly:
+            self._used_directly.pop().arrived.clear()
         self._running.clear()
         self._must_reduce.clear()
         self.awaited.clear()

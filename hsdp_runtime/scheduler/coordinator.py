@@ -3,7 +3,7 @@
 from typing import Any
 from weakref import WeakValueDictionary
 
-from ..comm.host import HostChannel
+from ..comm.host import HostChannel, Topic
 
 #: For each parameter of a unit, whether its gradient travels.
 Trainable = tuple[bool, ...]
@@ -20,6 +20,8 @@ class Lockstep:
 
     def __init__(self, channel: HostChannel) -> None:
         self.channel = channel
+        #: An optimizer is stepping, which no rank does alone.
+        self.is_stepping = False
 
     def admit_gather(self, unit_id: int, forward: bool, sync: bool) -> None:
         """Return when it is the turn of this unit's all-gather."""
@@ -41,6 +43,17 @@ class Lockstep:
     def maximum(self, values: list[int]) -> list[int] | None:
         """The greatest of each value over the ranks, or None if the others may be elsewhere."""
         return self.channel.maximum(values)
+
+    def any_rank(self, flag: bool) -> bool:
+        """Whether to gather again at the start of a forward, which all ranks must decide alike."""
+        return bool(self.channel.extremes(Topic.STARTING_A_FORWARD, flag)[0][1])
+
+    def agree_on_read(self, ranks: list[int], what: str, must: bool) -> bool:
+        """Whether `ranks` have all come to the same operator on a sharded tensor, or `must` have."""
+        quorum = self.channel.quorum
+        if must or self.is_stepping or quorum is None or len(ranks) == 1:
+            return True
+        return quorum.all_came(ranks, what, self.channel.steps)
 
     def note_failed_backward(self) -> bool:
         """Returns whether this rank can drop that backward's gradients by itself."""

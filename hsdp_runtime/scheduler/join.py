@@ -13,7 +13,10 @@ from enum import IntEnum
 from typing import NamedTuple
 from zlib import crc32
 
+import torch.distributed as dist
+
 from ..comm.host import Topic
+from ..comm.quorum import calling_line
 from ..errors import HSDPError
 from .coordinator import Coordinator, Lockstep, Trainable
 from .reducer import trainable_in
@@ -26,8 +29,9 @@ class Need(IntEnum):
     PREFETCH = 0
     FORWARD = 1
     BACKWARD = 2
-    MEET = 3
-    LEAVE = 4
+    READ = 3
+    MEET = 4
+    LEAVE = 5
 
 
 # A request is one integer, so that the earliest is a minimum: need, place, whether it reduces, unit id.
@@ -171,6 +175,19 @@ class Joined(Lockstep):
     def maximum(self, values: list[int]) -> None:
         return None
 
+    def any_rank(self, flag: bool) -> bool:
+        return flag  # the others serve a gather that only this rank wants
+
+    def agree_on_read(self, ranks: list[int], what: str, must: bool) -> bool:
+        mine = crc32(f"{what} {calling_line()}".encode())
+        while True:
+            if self._wait_for(Need.READ) != (Need.READ, Need.READ):
+                return False
+            is_first = self.channel.ranks[0] == dist.get_rank()
+            (low, high), (_, firsts) = self.channel.extremes(Topic.INSIDE_JOIN, mine, mine if is_first else 0)
+            if low == high or mine == firsts:  # among different reads, the first rank's is taken for a log
+                return low == high
+
     def note_failed_backward(self) -> bool:
         self._is_spoiled = True
         return False
@@ -201,13 +218,13 @@ class Joined(Lockstep):
             self._serve(self._run.popleft())
         return bool(self._run)
 
-    def _wait_for_all(self, need: Need) -> bool:
-        """Serve the others until each has come to `MEET` or `LEAVE`; returns whether all came to the same."""
+    def _wait_for(self, need: Need) -> tuple[int, int]:
+        """Serve the others until none wants a collective. Returns the earliest and the latest need then."""
         while True:
             self._serve_run()
-            (first, last), agreed = self._negotiate(need, None)
-            if first >= Need.MEET:
-                return first == last
+            needs, agreed = self._negotiate(need, None)
+            if needs[0] >= min(need, Need.MEET):
+                return needs
             if agreed is not None:
                 self._serve(agreed)
 
@@ -225,7 +242,7 @@ class Joined(Lockstep):
         needs, is_unanimous = (first >> _NEED_SHIFT, last >> _NEED_SHIFT), (first, low) == (last, high)
         self._is_unanimous &= is_unanimous
         # A prefetch happens only if all ask for it.
-        if needs[0] >= Need.MEET or (needs[0] == Need.PREFETCH and not is_unanimous):
+        if needs[0] >= Need.READ or (needs[0] == Need.PREFETCH and not is_unanimous):
             return needs, None
         scheduler, trainable = self._scheduler(first & _REDUCES - 1), None
         if first & _REDUCES:
@@ -268,7 +285,10 @@ class Joined(Lockstep):
                 runtime.catch_up()
             except HSDPError as error:
                 problem = error
-        while not self._wait_for_all(need):  # after a failed meeting, those ranks are on their way out
+        while self._wait_for(need) != (
+            need,
+            need,
+        ):  # after a failed meeting, those ranks are on their way out
             if need is Need.MEET:
                 raise HSDPError(
                     "Inside join(), this rank stepped, clipped or called unsharded(), while another has "

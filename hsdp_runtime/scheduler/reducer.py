@@ -135,9 +135,13 @@ class Reducer:
         accumulated = [param for unit in self.pending for group in unit.groups for param in group.accumulated]
         return accumulated + [param for reduction in self._reductions() for param in reduction.params]
 
-    @internal("finish")
     def synchronise(self) -> None:
         """Finish every pending gradient and put it in `.grad`."""
+        for shard in filter(accumulation_hooks, self._finish()):
+            run_accumulation_hooks(shard)
+
+    @internal("finish")
+    def _finish(self) -> list[torch.Tensor]:
         self.pending = dict.fromkeys(sorted(self.pending, key=lambda unit: -unit.id))
         for unit in list(self.pending):
             if grads := _take_accumulated(unit):
@@ -151,12 +155,11 @@ class Reducer:
             for unit in waiting:
                 self._finish_average(unit)
         self._drain()
-        self.placeholders.remove()
+        if self.placeholders.params or self.placeholders.zeroed:
+            self.placeholders.remove()
         self.pending = {}
         self._pool.end_step()
-        updated = [param.param for reduction, flags in used.items() for param in reduction.publish(flags)]
-        for shard in filter(accumulation_hooks, updated):
-            run_accumulation_hooks(shard)
+        return [param.param for reduction, flags in used.items() for param in reduction.publish(flags)]
 
     def _agree_on_gradients(self) -> dict[Reduction, list[int]]:
         """Check on the host that the ranks did the same, and learn which parameters any of them used."""
@@ -206,7 +209,8 @@ class Reducer:
 
     def notice_zero_grad(self) -> bool:
         """Discard the pending gradients whose placeholders were cleared; returns whether there were any."""
-        cleared = self.placeholders.take_cleared() if self.placeholders.params else None
+        placeholders = self.placeholders
+        cleared = placeholders.take_cleared() if placeholders.params or placeholders.zeroed else None
         if cleared:
             self._erase(cleared)
             self._coordinator.mode.note_zero_grad(next(iter(cleared)).name)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,11 +16,13 @@ from ..compat.autograd import internal
 from ..compat.tensors import version_of
 from ..errors import HSDPError
 from ..options import Options
-from ..params.group import Allocate, Gather, make_groups
+from ..params.group import Allocate, Gather, ParamGroup, make_groups
 from ..params.param import ShardedParam
-from .coordinator import Coordinator
+from ..params.tensor import Origin
+from .coordinator import Coordinator, Lockstep
 
 UNIT_ID_BITS = 38
+_is_written = attrgetter("written")
 
 
 class Phase(IntEnum):
@@ -69,12 +72,13 @@ class Unit:
         self.traits, self.options, self.coordinator, self.pool = traits, options, coordinator, pool
         self.is_root = False
         self.traffic = Traffic(name, unit_id, coordinator.channel)
-        self.groups = make_groups(params, options, self.traffic, pool)
-        self.params = [param for group in self.groups for param in group.params]
+        self.params = list(params)
         self.shards = [param.param for param in self.params]
+        self._origins = [param.origin for param in self.params]
+        self.groups: list[ParamGroup] = []
+        self.regroup(flatten=True)
         self.counters = [param.counter for param in self.params]
         self.is_parallel = any(param.parallel_spec for param in self.params)
-        self.is_offloaded = any(group.format.on_host for group in self.groups)
         self.residency = Residency.SHARDED
         #: One flat buffer of weights for each group, while unsharded.
         self.buffers: list[torch.Tensor] = []
@@ -86,11 +90,10 @@ class Unit:
         # A device's allocator caches by itself, and a pool of units that stay unsharded would never shrink.
         self._pools_weights = traits.reshards_after_forward and not pool.accelerator.asynchronous
         self._is_initialised = False
-        self._versions = list(map(version_of, self.shards))
+        self._stamp: list[int] = []
         self._copies_made = 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
-        self.check()
         self._copies_made += 1
         # Derived, not counted, so that a copy made on one rank alone leaves the ids of other models equal.
         twin_id = hash((self.id, self._copies_made)) % 2**UNIT_ID_BITS
@@ -103,21 +106,37 @@ class Unit:
     def name(self) -> str:
         return self.traffic.name
 
-    def check(self) -> None:
-        for param in self.params:
-            param.check()
+    def regroup(self, flatten: bool = False) -> None:
+        """Make the groups anew, as after a change of dtype or device. No gradient may be pending."""
+        self.groups = make_groups(self.params, self.options, self.traffic)
+        for group in self.groups if flatten else ():
+            group.flatten(self.pool)
+        self.is_offloaded = any(group.format.on_host for group in self.groups)
+        self.find_memory()
+
+    def find_memory(self) -> None:
+        self._memory = [
+            tensor
+            for group in self.groups
+            for tensor in ([param.local for param in group.params] if group.shard is None else [group.shard])
+        ]
 
     def notice_edits(self) -> bool:
-        """Whether a shard was written in place since the last call. Graphs that saved it will then raise."""
-        versions = list(map(version_of, self.shards))
-        if versions == self._versions:
+        """Whether an operator wrote a shard since the last call. Graphs that saved it will then raise."""
+        if not any(map(_is_written, self._origins)):
             return False
-        for param, old, new in zip(self.params, self._versions, versions, strict=True):
-            if old != new:
+        for param, version in zip(self.params, map(version_of, self.shards), strict=True):
+            param.origin.written = False
+            if version != param.version:  # a write through `.data` does not count, as with a plain tensor
                 increment_version(param.counter)
-                param.uninitialised = False
-        self._versions = versions
+                param.version, param.uninitialised = version, False
         return True
+
+    def may_have_changed(self) -> bool:
+        """Since the last gather, also through `to_local()`. Other ranks may answer otherwise."""
+        return self._stamp != [Origin.exposures, *map(version_of, self._memory)] or any(
+            map(_is_written, self._origins)
+        )
 
     def weights(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The unsharded value of each of `params`."""
@@ -151,6 +170,7 @@ class Unit:
     def start_gather(self) -> None:
         if self.residency is not Residency.SHARDED:
             self.reshard()
+        self._stamp = [Origin.exposures, *map(version_of, self._memory)]
         self._incoming, self.residency = self._start(self._allocate), Residency.GATHERING
 
     @internal("unpack")
@@ -167,7 +187,6 @@ class Unit:
     @internal("gather")
     def gather_full_precision(self) -> list[torch.Tensor]:
         """Buffers of the caller's own, in the shards' dtypes. A collective."""
-        self.check()
         allocate = self.pool.accelerator.empty
         gathers = zip(self.groups, self._start(allocate, full_precision=True), strict=True)
         return [group.finish_gather(gather, self.pool, allocate) for group, gather in gathers]
@@ -252,8 +271,6 @@ class ResidencyManager:
     def _lacks(self, unit: Unit, forward: bool) -> bool:
         if not unit.params or unit.residency is Residency.FULL_PRECISION:
             return False
-        if forward and unit.residency is not Residency.GATHERING:
-            unit.check()
         residency = unit.residency
         return (
             unit.notice_edits()
@@ -310,6 +327,15 @@ class ResidencyManager:
                 self.reshard(unit)
             elif unit.residency is Residency.UNSHARDED:
                 unit.residency = Residency.STALE
+
+    def revalidate(self, mode: Lockstep) -> None:
+        """Keep what is unsharded for the next forward, unless any rank has seen a sign of a write."""
+        kept = [unit for unit in self._resident if unit.residency is not Residency.STALE]
+        if kept and mode.any_rank(any(unit.may_have_changed() for unit in kept)):
+            self.invalidate()
+
+    def is_held(self, unit: Unit) -> bool:
+        return unit in self._holds
 
     def refresh(self) -> None:
         """The shards have changed: reshard what is idle, and bring the weights in use up to date."""

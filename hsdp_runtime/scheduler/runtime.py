@@ -133,14 +133,19 @@ class Runtime:
 
     def _begin_pass(self, unit: Unit, entry: object) -> None:
         self.catch_up()
-        self._orders[self.coordinator.mode].restart(entry)
+        mode = self.coordinator.mode
+        mode.is_stepping = False  # a step that raised never said that it had ended
+        self._orders[mode].restart(entry)
         self._in_pass, self._last_unit = True, None
         # A chunked loss calls the head after the model has returned. Such a call goes on with the last pass.
         goes_on = unit.residency is Residency.UNSHARDED and not (unit.is_root or unit.traits.holds_units)
-        if not (goes_on and self._backwards_seen == self.backward.serial and unit in self._tail()):
+        goes_on = goes_on and self._backwards_seen == self.backward.serial and unit in self._tail()
+        if not goes_on:
             self._last_call, self._begun, self._backwards_seen = None, {}, self.backward.serial
-            if not self.is_accumulating:
-                self.residency.invalidate()
+        if goes_on or self.is_accumulating:
+            self.residency.revalidate(mode)
+        else:
+            self.residency.invalidate()
 
     def _tail(self) -> list[Unit]:
         """The units that backward starts with."""

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import ref
 
 import torch
+from torch.autograd.graph import increment_version
 
 from ..compat import autograd
 from ..compat.autograd import internal
@@ -16,6 +17,7 @@ from ..compat.tensors import base_of, version_of
 from ..errors import HSDPError
 from ..params.param import ShardedParam, local_part
 from .backward import Backward, Call, PostBackwardFunction
+from .direct import route_direct_gradient
 from .residency import Phase, Residency, Unit
 from .runtime import Runtime
 from .saved_weights import CastWatcher, SavedWeightHooks
@@ -78,7 +80,8 @@ class HSDPScheduler:
         undo: list[Callable[[], None]] = []
         runtime.stack.append(undo)
         try:
-            builds_graph = is_member and torch.is_grad_enabled()
+            # `torch.func` allows no saved-tensor hooks, so under its transforms the graph keeps the weights.
+            builds_graph = is_member and torch.is_grad_enabled() and autograd.transform() is None
             outer = autograd.enclosing_saved_tensor_hooks()
             # Inside a non-reentrant checkpoint autograd saves nothing, so the first unit needs no hooks.
             is_first = builds_graph and outer is not None and autograd.claim_checkpoint(outer)
@@ -117,6 +120,8 @@ class HSDPScheduler:
         """Start backward's gather early. The hooks are on nodes, so the outputs stay what they are."""
         if not (outputs and torch.is_grad_enabled()):
             return False
+        if autograd.transform() is not None:
+            outputs = list(map(autograd.untransformed, outputs))
         # An in-place edit of a view drops the view's node from the graph, but keeps that of its base.
         sources = (*outputs, *map(base_of, outputs))
         nodes = [tensor.grad_fn for tensor in sources if tensor is not None and tensor.grad_fn is not None]
@@ -166,6 +171,29 @@ class HSDPScheduler:
         state = self.runtime.backward, self.runtime.new_call(self.unit, True), [param], (weight,)
         with torch.enable_grad():
             PostBackwardFunction.apply(state, param.param)
+
+    def expect_direct_gradient(self, param: ShardedParam) -> None:
+        route_direct_gradient(param)
+
+    def before_rebind(self, param: ShardedParam, converts: bool) -> None:
+        """The parameter's shard is about to move to other memory, and with `converts` to another format."""
+        if converts:
+            self.runtime.require_final_gradients(f"A conversion of '{param.name}'")
+            if self.runtime.residency.is_held(self.unit):
+                raise HSDPError(
+                    f"'{param.name}' cannot be converted while it is unsharded. Do it between calls."
+                )
+            self.runtime.reducer.discard_all()
+            self.runtime.residency.reshard(self.unit)
+            increment_version(param.counter)
+
+    def after_rebind(self, param: ShardedParam, converts: bool) -> None:
+        if converts:
+            self.unit.regroup()
+            self.runtime.register(self.unit)
+        elif (group := next(each for each in self.unit.groups if param in each.params)).shard is not None:
+            group.shard = None
+            self.unit.find_memory()
 
     @internal()
     def _show(self, call: Call, show: Show, throwaway: bool) -> Callable[[], None]:

@@ -6,7 +6,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.tensor import Replicate, Shard
 
 from hsdp_runtime.compat import dcp
-from hsdp_runtime.compat.tensors import shard_within
+from hsdp_runtime.compat.tensors import pieces_cut_first, shard_within
 
 
 def test_pieces_written_as_rows_are_read_as_columns(tmp_path):
@@ -29,7 +29,7 @@ def test_pieces_written_as_rows_are_read_as_columns(tmp_path):
 
 
 def test_a_strided_shard_tells_its_pieces():
-    assert [dcp.pieces_cut_first(each) for each in (shard_within(3), Shard(0), Replicate())] == [3, 1, 1]
+    assert [pieces_cut_first(each) for each in (shard_within(3), Shard(0), Replicate())] == [3, 1, 1]
 
 
 def test_names_that_torch_gives():

@@ -260,8 +260,7 @@ def test_an_offloaded_update_moves_nothing_to_the_device():
         assert not device.trace and not torch.equal(local(model.first.weight), before)
 
 
-# GradScaler copies its scale and flag to the host without blocking, and nothing waits before they are used.
-@pytest.mark.parametrize("device", ["cpu", pytest.param("npu", marks=pytest.mark.xfail(strict=True))])
+@pytest.mark.parametrize("device", ["cpu", "npu"])
 def test_an_offloaded_overflow_reaches_the_other_ranks(device):
     def check():
         _, model = pair(cpu_offload=True, param_dtype=torch.float16)
@@ -278,10 +277,15 @@ def test_an_offloaded_overflow_reaches_the_other_ranks(device):
 
 
 @on_ranks(2, device="npu")
-def test_offload_refuses_dtensor_steps_on_a_device_only_group():
-    class Custom(optim.SGD):
-        pass
+def test_any_optimizer_steps_offloaded_shards_on_a_device_only_group():
+    class Normalised(optim.SGD):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                if param.grad is not None:
+                    param.grad.div_(param.grad.norm() + 1)
+            super().step()
 
-    _, model = pair(cpu_offload=True)
-    with pytest.raises(HSDPError, match="cannot send host memory"):
-        build_optimizer(model, Custom)
+    plain, model = pair(cpu_offload=True)
+    train(plain, Normalised(plain.parameters(), 0.1), range(2))
+    train(model, build_optimizer(model, Normalised, lr=0.1), range(2))
+    assert_same_weights(model, plain)

@@ -15,4 +15,4 @@ def test_on_two_ranks(loop, collectives):
 @every_loop
 @on_ranks(4, backend_timeout=30, device="npu")
 def test_on_the_virtual_npu_with_replicas(loop):
-    compare(loop, make_mesh(2, 2), levels=(1, 3))
+    compare(loop, make_mesh(2, 2), levels=[3])  # the random programs try the other levels there

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from meddling import meddle
 from ranks import on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -97,7 +98,7 @@ def program(seed, t):
     if t.sharded and seed % 3 == 0:
         recompute_somewhere(random.Random(seed), model)
     t.shard(model, units=units, **options)
-    optimizer = sgd(model)
+    optimizer, seen = sgd(model), []
 
     def loss(micro):
         x = data(micro).requires_grad_()
@@ -117,8 +118,12 @@ def program(seed, t):
                 paths[0] = own.choice([0, own.random()])
                 with t.no_sync(model) if micro < count - 1 and own.random() < 0.7 else nullcontext():
                     backward(own, partial(loss, 10 * step + micro))
-        t.step(model, optimizer)
-    return weights(model)
+        t.average(model)
+        if seed % 2:
+            seen += meddle(random.Random(draw.random()), list(model.parameters()), 4)
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model), seen
 
 
 def backward(draw, loss):

@@ -135,7 +135,8 @@ def test_pending_gradients_cannot_be_used_but_are_kept(level):
 
     model.set_requires_grad_sync(False)
     loss_of(model(data(0))).backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    with pytest.raises(HSDPError, match="pending from no_sync"):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(HSDPError, match="pending from no_sync"):
         optimizer.step()
     optimizer.zero_grad()
@@ -145,36 +146,27 @@ def test_pending_gradients_cannot_be_used_but_are_kept(level):
 
 
 @on_ranks(2)
-def test_pending_gradients_cannot_be_replaced_or_added_to():
+def test_pending_gradients_cannot_be_read_in_any_way():
     model = hsdp(Net(), make_mesh())
-    twin, weight = copy.deepcopy(model), model.last.weight
+    loss_of(model(data(0))).backward()
+    weight, kept = model.last.weight, model.last.weight.grad
     with model.no_sync():
-        loss_of(model(data(0))).backward()
-    weight.grad = weight.grad / 2
-    with pytest.raises(HSDPError, match=r"'last\.weight' was edited while still pending"):
-        model(data(1))
-    model.zero_grad()
-    with model.no_sync():
-        loss_of(model(data(0))).backward()
-    with pytest.raises(HSDPError, match=r"term on the DTensor 'last\.weight'"):
-        (loss_of(model(data(1))) + weight.full_tensor().sum()).backward()
-    for each in (model, twin):
-        loss_of(each(data(2))).backward()
-    torch.testing.assert_close(gradients(model), gradients(twin), rtol=0, atol=0)
-
-
-@on_ranks(2)
-def test_an_initialiser_that_overruns_the_shard():
-    model = hsdp(Net(), make_mesh())
-    try:
-        nn.init.eye_(model.first.weight)
-        model(data(0))
-    except HSDPError as error:
-        assert "wrote all of 'first.weight'" in str(error)
-    except (RuntimeError, AssertionError):  # some releases of torch refuse it themselves
-        model(data(0))
-    else:
-        assert torch.equal(model.first.weight.full_tensor(), torch.eye(5))
+        loss_of(model(data(1))).backward()
+    for use in (
+        lambda: weight.grad / 2,
+        lambda: weight.grad.norm(),
+        lambda: weight.grad.data.mul_(2),
+        lambda: weight.grad.detach().full_tensor(),
+        lambda: weight.grad.to_local(),
+        lambda: weight.grad.tolist(),
+        lambda: torch._foreach_mul_([weight.grad], 2),
+        lambda: weight.detach() + kept,
+        lambda: model.half(),
+    ):
+        with pytest.raises(HSDPError, match="pending from no_sync"):
+            use()
+    loss_of(model(data(2))).backward()
+    assert weight.grad is kept and kept.norm().item() > 0
 
 
 @on_ranks(2)
@@ -184,11 +176,11 @@ def test_changes_to_the_model_after_sharding():
         "'last.weight' was added, replaced": lambda model: model.add_module("last", nn.Linear(5, 5)),
         "'first.bias' was added, replaced": lambda model: setattr(model.first, "bias", None),
         "'layers.0.extra' was added": lambda model: setattr(model.layers[0], "extra", nn.Parameter(data(0))),
-        "`.data` of 'last.bias' had no effect": lambda model: setattr(
-            model.last.bias, "data", model.last.bias * 2
+        "'last.bias' is sharded as .5., and cannot take": lambda model: setattr(
+            model.last.bias, "data", data(0)
         ),
-        "'last.weight' was converted to torch.float64": lambda model: model.last.double(),
-        "cannot be converted to torch.float16": lambda model: model.half(),
+        "cannot move to meta": lambda model: model.to("meta"),
+        "do not wrap it in DistributedDataParallel": nn.parallel.DistributedDataParallel,
         "cannot be pickled": pickle.dumps,
         "'layers.1' is sharded and cannot be pickled": lambda model: pickle.dumps(model.layers[1]),
     }

@@ -44,7 +44,7 @@ def test_the_model_keeps_its_names_and_shows_dtensors():
     model(data(0))
     assert list(model.state_dict()) == keys
     assert all(
-        type(new) is DTensor and new is old for old, new in zip(shards, model.parameters(), strict=True)
+        isinstance(new, DTensor) and new is old for old, new in zip(shards, model.parameters(), strict=True)
     )
     assert model.gain.placements == (Replicate(), Replicate()) and model.gain.grad is None
     assert model.row.placements == (Replicate(), Shard(0)) and model.row.no_decay

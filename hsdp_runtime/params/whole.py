@@ -1,0 +1,224 @@
+"""The rule for every operator that cannot work on shards: gather, compute, and keep this rank's part.
+
+A result is a plain tensor if one of the rank's own tensors went into it. Otherwise it is equal on all ranks,
+and is a replicated `ShardedTensor`.
+"""
+
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ..comm.collectives import Transfer
+from ..compat.autograd import current_node
+from ..compat.checkpointing import Operator
+from ..compat.tensors import base_of, local_of, repoint, spec_of
+from ..errors import HSDPError
+from . import placement
+from .operators import Facts, Kind, mapped, tensors_among
+from .placement import is_split, part_of, replicated_spec
+from .tensor import LazyView, OwnTensor, ShardedTensor, spec_with
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+def is_sharded(tensor: Any) -> bool:
+    return type(tensor) is ShardedTensor and is_split(spec_of(tensor))
+
+
+def is_own(tensor: Tensor) -> bool:
+    """Whether its values may differ between ranks."""
+    return not isinstance(tensor, DTensor) or type(tensor) is OwnTensor
+
+
+def in_graph(operands: list[Tensor]) -> bool:
+    """Whether the operator is a part of a loss, in forward or in backward."""
+    builds = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
+    return builds or current_node() is not None
+
+
+def first_sharded(operands: list[Tensor]) -> ShardedTensor:
+    return next(tensor for tensor in operands if isinstance(tensor, ShardedTensor))
+
+
+def replicated(whole: Tensor, source: ShardedTensor) -> ShardedTensor:
+    return ShardedTensor.wrap(whole, replicated_spec(spec_of(source), whole), source.origin.derived)
+
+
+def laid_out_as(lead: ShardedTensor, local: Tensor) -> ShardedTensor:
+    return ShardedTensor.wrap(local.contiguous(), spec_with(spec_of(lead), local.dtype), lead.origin.derived)
+
+
+def all_ranks_came(tensor: ShardedTensor, what: str, must: bool, may_do_without: bool) -> bool:
+    """Agree on the host that the ranks are in the same operator, before any of them issues a collective.
+
+    With `must`, the operator is of a kind that no rank runs alone, which spares the agreement in lockstep.
+    """
+    origin, ranks = tensor.origin, placement.ranks_sharing(spec_of(tensor))
+    mode = origin.topology.channel.coordinator.mode
+    if mode.agree_on_read(
+        ranks, f"{what} {origin.tag} {list(tensor.shape)}", must or current_node() is not None
+    ):
+        return True
+    if must or not may_do_without:
+        raise HSDPError(
+            f"{what} needs the other ranks' shards of '{origin.name}' or of its gradient, but not all ranks "
+            "run it. Run it on every rank, or inside `with model.unsharded():`."
+        )
+    _warn_of_a_partial_number()
+    return False
+
+
+@cache
+def _warn_of_a_partial_number() -> None:
+    warnings.warn(
+        "Not all ranks read a sharded parameter or gradient, so the number covers only this rank's shard. "
+        "Run the line on every rank, and let only the logging depend on the rank.",
+        stacklevel=1,
+    )
+
+
+class Wholes:
+    """The whole values of an operator's operands. Views of one tensor share its memory, as they would."""
+
+    def __init__(
+        self,
+        read: list[Tensor],
+        written: list[Tensor],
+        what: str,
+        mixes: bool = False,
+        is_collective: bool = False,
+    ) -> None:
+        self._values: dict[int, Tensor] = {}
+        split = {id(root): root for root in map(_root, read) if is_sharded(root) and not root.is_meta}
+        # Only a number may be left incomplete. What goes into a shard or a plain tensor may train the model.
+        may_be_a_log = not mixes and not any(is_sharded(_root(tensor)) for tensor in written)
+        if split and (is_collective or all_ranks_came(next(iter(split.values())), what, False, may_be_a_log)):
+            for key, root in split.items():
+                whole = placement.gather(local_of(root), spec_of(root))
+                self._values[key] = whole if whole.stride() == root.stride() else _filled(root, whole, None)
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._values:
+            if isinstance(tensor, LazyView):
+                whole = tensor.view_of(self.of(tensor.parent))
+            elif is_sharded(tensor):  # nothing needs the other ranks' parts, or they have not come
+                whole = _filled(tensor, local_of(tensor), spec_of(tensor))
+            elif isinstance(tensor, ShardedTensor):
+                whole = local_of(tensor).detach()  # an operator may reshape it in place
+            else:
+                whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            self._values[id(tensor)] = whole
+        return self._values[id(tensor)]
+
+
+def _root(tensor: Any) -> Any:
+    while isinstance(tensor, LazyView):
+        tensor = tensor.parent
+    return tensor
+
+
+def _filled(tensor: Tensor, values: Tensor, spec: Any) -> Tensor:
+    """A plain tensor with the strides of `tensor`: `values` in this rank's part of `spec`, or else in all."""
+    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    whole = values.new_zeros(span if tensor.numel() else 0).as_strided(tensor.shape, tensor.stride())
+    target = whole if spec is None else part_of(whole, spec)
+    # An expanded dimension has one place for all its elements.
+    once = tuple(slice(None) if step else slice(1) for step in target.stride())
+    target[once].copy_(values[once])
+    return whole
+
+
+def on_whole(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
+    operands, written = tensors_among([*args, *kwargs.values()]), facts.written(args, kwargs)
+    source, mixes = first_sharded(operands), any(map(is_own, operands))
+    # Where each written element depends on no other element of its tensor, that tensor need not be gathered.
+    if facts.kind is Kind.RANDOM:
+        read = [tensor for tensor in operands[1:] if not any(tensor is each for each in written)]
+        read += [] if written or facts.name.endswith("_like") else operands[:1]
+    elif facts.kind in (Kind.ELEMENTWISE, Kind.LISTS, Kind.SCATTER) and written:
+        read = operands.copy()
+        del read[[tensor is written[0] for tensor in read].index(True)]
+    else:
+        read = operands
+    becomes_own = [each for each in written if not is_own(each)] if mixes and in_graph(operands) else []
+    wholes = Wholes(read + becomes_own, written, f"'{facts.name}'", mixes)
+    if mixes and torch.is_grad_enabled():
+        for tensor in operands:
+            _average_gradient_early(tensor)
+    result = op(*mapped(wholes.of, args), **mapped(wholes.of, kwargs))
+    matches = facts.is_random and not mixes
+    for tensor in written:
+        if isinstance(tensor, ShardedTensor):
+            _write_back(tensor, wholes, any(tensor is each for each in becomes_own), matches)
+    originals = {id(wholes.of(tensor)): tensor for tensor in written}
+
+    def wrap(output: Tensor) -> Tensor:
+        if id(output) in originals or mixes:
+            return originals.get(id(output), output)
+        if facts.kind is Kind.RANDOM and is_sharded(source) and output.shape == source.shape:
+            tensor = laid_out_as(source, part_of(output, spec_of(source)).clone())
+        else:
+            tensor = replicated(output, source)
+        if matches:
+            _match_replicas(tensor)
+        return tensor
+
+    return mapped(wrap, result)
+
+
+def _write_back(tensor: ShardedTensor, wholes: Wholes, becomes_own: bool, matches: bool) -> None:
+    root, whole = _root(tensor), wholes.of(tensor)
+    is_reshaped = whole.shape != tensor.shape or (not is_sharded(root) and whole.stride() != tensor.stride())
+    if is_reshaped or becomes_own:
+        base = base_of(tensor)
+        is_view_of_shards = root is not tensor or (base is not None and is_sharded(base))
+        if tensor.origin.is_param or is_view_of_shards:
+            raise HSDPError(
+                f"An in-place operator would give '{tensor.origin.name}', or a view of a tensor computed "
+                "from it, another shape or other values on each rank. Work on a full_tensor() instead."
+            )
+        repoint(tensor, whole, replicated_spec(spec_of(tensor), whole))
+        for each in (tensor, base) if becomes_own else ():
+            if each is not None:
+                each.__class__ = OwnTensor
+    elif is_sharded(root):
+        local_of(root).copy_(part_of(wholes.of(root), spec_of(root)))
+    root.origin.written = True
+    if matches:
+        _match_replicas(root)
+
+
+def _match_replicas(tensor: ShardedTensor) -> None:
+    """Ranks may have different seeds, and replicas must not drift apart."""
+    spec = spec_of(tensor)
+    has_replicas = any(
+        each.is_replicate() and n > 1 for each, n in zip(spec.placements, spec.mesh.shape, strict=True)
+    )
+    if has_replicas and not tensor.is_meta and all_ranks_came(tensor, "a random operator", True, False):
+        placement.match_replicas(local_of(tensor), spec)
+
+
+def _average_gradient_early(tensor: Tensor) -> None:
+    """A penalty on the weights meets a rank's own loss as one number. Averaging its gradient right there
+    keeps the rest of its backward sharded, where each rank would else hold whole gradients of all weights.
+    """
+    if type(tensor) is ShardedTensor and tensor.grad_fn is not None and tensor.dim() == 0:
+        origin, spec = tensor.origin.derived, spec_of(tensor)
+        topology = origin.topology
+
+        def average(grad: Tensor | None) -> Tensor | None:
+            if grad is None or not is_own(grad) or grad.requires_grad or not topology.can_reduce(grad.dtype):
+                return None
+            total = grad.to(topology.device, copy=True).div_(topology.size).view(1)
+            for ranks in (topology.shard, topology.replicate):
+                ranks.all_reduce(Transfer(), total).wait(f"the gradient of a loss term on '{origin.name}'")
+            return ShardedTensor.wrap(total.to(grad.device).view(()), spec, origin)
+
+        # Inside `join()`, ranks may not all get here.
+        if topology.channel.coordinator.mode.finishes_gradients:
+            tensor.register_hook(average)

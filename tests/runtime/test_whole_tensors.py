@@ -1,0 +1,415 @@
+"""Parameters and gradients between calls. test_random_operators.py tries the operators themselves."""
+
+import copy
+import io
+import time
+import warnings
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from ranks import on_ranks, rank_device, run_ranks
+from safetensors.torch import save as to_safetensors
+from torch import nn
+from torch.distributed.tensor import DTensor
+from training import WIDTH, Layer, Net, compare, data, full, loss_of, make_mesh, sgd, weights
+from transformers.optimization import Adafactor
+from virtual_npu.timeline import watch
+
+from hsdp_runtime import HSDPError, build_optimizer, hsdp, stats
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("hsdp_runtime.comm.quorum.PATIENCE_SECONDS", 0.5)
+
+
+def with_gradients(**options):
+    plain = Net()
+    model = hsdp(copy.deepcopy(plain), make_mesh(), **options)
+    loss_of(model(data(0))).backward()
+    return plain, model
+
+
+# Reads on some ranks only
+
+
+@pytest.mark.parametrize("then", ["barrier", "clip", "nothing"])
+@on_ranks(2, backend_timeout=30)
+def test_a_log_on_the_first_rank_warns_once_and_training_goes_on(then, impatient):
+    def loop(t):
+        model = t.net()
+        optimizer = sgd(model)
+        for step in range(3):
+            loss_of(model(data(step))).backward()
+            t.average(model)
+            if dist.get_rank() == 0:
+                weight = model.last.weight
+                assert (weight.grad.norm() / weight.std()).item() > 0
+            if then == "barrier":
+                dist.barrier()
+            elif then == "clip":
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(model)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compare(loop, make_mesh(), levels=[3])
+    assert sum("on every rank" in str(each.message) for each in caught) == (dist.get_rank() == 0)
+
+
+@on_ranks(2, backend_timeout=30)
+def test_reads_inside_join_are_whole_if_all_ranks_make_them():
+    plain, model = with_gradients()
+    model.zero_grad()
+    with model.join():
+        for micro in range(dist.get_rank()):
+            loss_of(model(data(micro))).backward()
+        assert model.last.weight.norm().item() == pytest.approx(plain.last.weight.norm().item())
+        if dist.get_rank() == 0:
+            with pytest.warns(UserWarning, match="only this rank's shard"):
+                model.first.weight.norm().item()
+        loss_of(model(data(2)) @ model.first.weight.T).backward()
+    assert model.first.weight.grad.norm().item() > 0
+
+
+@on_ranks(2, backend_timeout=30)
+def test_a_product_on_one_rank_alone_is_refused(impatient):
+    _, model = with_gradients()
+    if dist.get_rank() == 0:
+        with pytest.raises(HSDPError, match=r"'last\.weight'.*not all ranks run it"):
+            data(0) @ model.last.weight
+    dist.barrier()
+
+
+@on_ranks(3, backend_timeout=30)
+def test_most_ranks_wait_for_a_slow_one(impatient):
+    plain, model = with_gradients()
+    time.sleep(1.5 * (dist.get_rank() == 2))
+    assert model.last.weight.sum().item() == pytest.approx(plain.last.weight.sum().item())
+
+
+@on_ranks(2, backend_timeout=30)
+def test_a_rank_that_comes_too_late_raises(impatient):
+    _, model = with_gradients()
+    late = dist.get_rank() == 1
+    if late:
+        dist.barrier()
+    with pytest.raises(HSDPError, match="barrier") if late else pytest.warns(UserWarning):
+        model.last.weight.sum().item()
+    if not late:
+        dist.barrier()
+
+
+@on_ranks(2, device="npu")
+def test_elementwise_work_and_row_edits_do_not_communicate():
+    _, model = with_gradients()
+    weight, mask = model.last.weight, torch.ones(WIDTH, 1, device="npu")
+    with watch() as device, torch.no_grad():
+        weight[3].zero_()
+        weight[:2] = 1
+        weight.grad.mul_(mask).add_(weight.t().t())
+        torch.optim.AdamW(model.parameters()).step()
+    assert not [entry for entry in device.trace if entry.action == "issue"]
+
+
+@on_ranks(2, device="npu")
+def test_a_penalty_on_the_weights_gathers_none_of_them():
+    model = hsdp(nn.Linear(256, 256), make_mesh())
+    with watch() as device:
+        (data(0).sum() * sum(param.square().sum() for param in model.parameters())).backward()
+    assert 0 < max(entry.numel for entry in device.trace if entry.action == "issue") <= 2
+
+
+# Writes
+
+
+@pytest.mark.parametrize(
+    "initialise", [nn.init.eye_, nn.init.orthogonal_, nn.init.trunc_normal_, nn.init.uniform_]
+)
+@on_ranks(3)
+def test_initialisers_give_what_they_give_unsharded(initialise):
+    plain, model = with_gradients()
+    for each in (plain, model):
+        torch.manual_seed(1)
+        initialise(each.first.weight)
+    torch.testing.assert_close(weights(model), weights(plain))
+    torch.testing.assert_close(model(data(0)), plain(data(0)))
+
+
+@on_ranks(4)
+def test_random_rows_differ_and_replicas_agree_whatever_the_seeds():
+    model = hsdp(nn.Linear(3, 8), make_mesh(2, 2))
+    torch.manual_seed(dist.get_rank() // 2)
+    model.reset_parameters()
+    for tensor in (model.weight, torch.randn_like(model.weight)):
+        everyones = [None] * 4
+        dist.all_gather_object(everyones, full(tensor))
+        assert len(everyones[0].unique()) == 24 and all(torch.equal(each, everyones[0]) for each in everyones)
+
+
+def swapping_in_an_average(t):
+    model, seen = t.net(), []
+    optimizer = sgd(model)
+    averages = [param.detach().clone() for param in model.parameters()]
+    for step in range(3):
+        loss_of(model(data(step))).backward()
+        t.step(model, optimizer)
+        backups = [param.data for param in model.parameters()]
+        for average, param in zip(averages, model.parameters(), strict=True):
+            average.data = 0.5 * average.data + 0.5 * param.data
+            param.data = average
+        seen.append(model(data(9)).detach())
+        for backup, param in zip(backups, model.parameters(), strict=True):
+            param.data = backup
+    return weights(model), seen
+
+
+def flattening_all_weights(t):
+    model = t.net()
+    vector = nn.utils.parameters_to_vector(model.parameters())
+    nn.utils.vector_to_parameters(vector.detach().flip(0) / 2, model.parameters())
+    optimizer = (
+        partial(build_optimizer, model, torch.optim.SGD)
+        if t.sharded
+        else partial(torch.optim.SGD, model.parameters())
+    )(lr=0.1)
+    t.fit(model, optimizer=optimizer, steps=1)
+    model.last.weight.data = model.last.weight.data * 2
+    return t.fit(model, optimizer=optimizer)
+
+
+def adafactor(t):
+    model = t.net()
+    return t.fit(model, optimizer=Adafactor(model.parameters(), lr=0.01, beta1=0.9, relative_step=False))
+
+
+def lbfgs(t):
+    model = t.net()
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = loss_of(model(data(0)))
+        loss.backward()
+        t.average(model)
+        dist.all_reduce(loss := loss.detach())
+        return loss
+
+    optimizer.step(closure)
+    return weights(model)
+
+
+def bulk_writes_during_an_accumulation(t):
+    model = t.net()
+    optimizer = sgd(model, foreach=True)
+
+    def backward(step):
+        for micro in range(2):
+            with t.no_sync(model):
+                loss_of(model(data(10 * step + micro))).backward()
+            with torch.no_grad():
+                torch._foreach_mul_(list(model.parameters()), 0.9)
+            if not micro:
+                optimizer.zero_grad(set_to_none=False) if step else model.last.weight.grad.data.zero_()
+        loss_of(model(data(step))).backward()
+
+    return t.fit(model, backward, optimizer)
+
+
+def a_write_through_to_local_on_one_rank(t):
+    model = t.shard(Net(), keep_gathered="1GiB")
+
+    def backward(step):
+        with t.no_sync(model):
+            loss_of(model(data(step + 9))).backward()
+        weight = model.layers[0].expand.weight
+        if not t.sharded:
+            weight.data[0] = step
+        elif dist.get_rank() == 0:
+            weight.data.to_local().data[0] = step
+        loss_of(model(data(step))).backward()
+
+    return t.fit(model, backward)
+
+
+def converting_after_sharding(t):
+    model = t.net()
+    optimizer, params = sgd(model), list(model.parameters())
+    loss_of(model(data(0))).backward()
+    t.average(model)
+    model.to(torch.bfloat16).float()
+    t.step(model, optimizer)
+    model.layers[1].expand.half().float()
+    model.to("cpu").to(rank_device())
+    assert all(old is new for old, new in zip(params, model.parameters(), strict=True))
+    return t.fit(copy.deepcopy(model)), t.fit(model, optimizer=optimizer)
+
+
+def a_jacobian_vector_product(t):
+    model = t.net()
+
+    def backward(step):
+        output, slope = torch.func.jvp(model, (data(step),), (data(step + 9),))
+        loss_of(output + slope).backward()
+
+    return t.fit(model, backward)
+
+
+def reading_in_inference_mode(t):
+    weight = t.net().last.weight
+    with torch.inference_mode():
+        weight[1:3].mul_(2)
+        return [full(each) for each in (weight.reshape(-1), weight.to(torch.float16), weight.T @ weight)]
+
+
+HABITS = [
+    swapping_in_an_average,
+    flattening_all_weights,
+    adafactor,
+    lbfgs,
+    bulk_writes_during_an_accumulation,
+    a_write_through_to_local_on_one_rank,
+    converting_after_sharding,
+    a_jacobian_vector_product,
+    reading_in_inference_mode,
+]
+
+
+@pytest.mark.parametrize(("device", "levels"), [("cpu", [1, 2, 3]), ("npu", [3])], ids=["cpu", "npu"])
+@pytest.mark.parametrize("loop", HABITS)
+def test_habits_give_the_unsharded_result(loop, device, levels):
+    run_ranks(lambda: compare(loop, make_mesh(), levels, atol=1e-5), backend_timeout=30, device=device)
+
+
+@on_ranks(2, device="npu")
+def test_moving_to_the_host_frees_the_device():
+    before = torch.npu.memory_allocated()
+    model = hsdp(nn.Linear(512, 512), make_mesh())
+    calls = []
+    model.weight.register_hook(lambda grad: calls.append(grad.shape))
+    model.to("cpu")
+    assert torch.npu.memory_allocated() == before and model.weight.is_cpu
+    model.to("npu")(torch.ones(512, device="npu")).sum().backward()
+    assert calls == [(512, 512)] and model.weight.grad.device.type == "npu"
+
+
+@on_ranks(2)
+def test_a_head_may_keep_another_dtype():
+    model = hsdp(Net().bfloat16(), make_mesh())
+    model.last.float().register_forward_pre_hook(lambda _, args: args[0].float())
+    loss_of(model(data(0).bfloat16())).backward()
+    assert (model.last.weight.grad.dtype, model.first.weight.grad.dtype) == (torch.float32, torch.bfloat16)
+
+
+# Files
+
+
+def through_a_file(value, from_rank=None):
+    torch.save(value, file := io.BytesIO())
+    contents = [file.getvalue()]
+    if from_rank is not None:
+        dist.broadcast_object_list(contents, from_rank)
+    return torch.load(io.BytesIO(contents[0]))
+
+
+@pytest.mark.parametrize("build", [sgd, lambda model: build_optimizer(model, torch.optim.SGD, momentum=0.8)])
+@on_ranks(2)
+def test_a_state_dict_from_a_file_loads_only_on_the_rank_that_saved_it(build):
+    model = hsdp(nn.Linear(WIDTH, 4), make_mesh())
+    optimizer = build(model)
+    loss_of(model(data(0))).backward()
+    optimizer.step()
+    before = weights(model)
+    assert type(through_a_file(model.state_dict())["weight"]) is DTensor
+    model.load_state_dict(through_a_file(model.state_dict()))
+    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    optimizer.step()
+
+    refusal = partial(pytest.raises, HSDPError, match=r"another rank's shard.*save\(\).*full_state_dict")
+    states = [through_a_file(each.state_dict(), from_rank=0) for each in (model, optimizer)]
+    with refusal() if dist.get_rank() else nullcontext():
+        model.load_state_dict(states[0])
+    with refusal() if dist.get_rank() else nullcontext():
+        optimizer.load_state_dict(states[1])
+        optimizer.step()
+    with pytest.raises(HSDPError, match="full_state_dict"):
+        to_safetensors(model.state_dict())
+
+
+@on_ranks(2)
+def test_torchs_own_checkpoints_load_into_weights_that_are_still_unsharded(tmp_path):
+    plain, model = with_gradients(shard_level=2)
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+    sgd(model).step()
+    with model.no_sync():
+        loss_of(model(data(0))).backward()
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+        torch.testing.assert_close(model(data(0)), plain(data(0)))
+
+
+# Models and optimizers
+
+
+@on_ranks(2)
+def test_auto_finds_blocks_inside_torch_compile():
+    model = Net()
+    model.layers = nn.ModuleList(torch.compile(layer, backend="eager") for layer in model.layers)
+    assert list(stats(hsdp(model)).units) == ["Net", "layers.0", "layers.1", "layers.2"]
+
+
+@on_ranks(2)
+def test_batch_norm_keeps_the_dtype_of_its_statistics():
+    plain = nn.Sequential(nn.Linear(WIDTH, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    model = hsdp(copy.deepcopy(plain), param_dtype=torch.bfloat16)
+    output = model(data(0))
+    loss_of(output).backward()
+    torch.testing.assert_close(output.float(), plain(data(0)), atol=0.05, rtol=0.05)
+    torch.testing.assert_close(model[1].running_mean, plain[1].running_mean, atol=0.01, rtol=0.05)
+    assert output.dtype is torch.bfloat16 and model[1].weight.grad is not None
+
+
+class Conditioned(Layer):
+    def forward(self, x, timestep, extras):
+        return timestep, extras["step"]
+
+
+@on_ranks(1)
+def test_named_inputs_are_not_cast_and_rounded_times_are_reported():
+    time, mask = torch.tensor([937.7]), torch.full((2, 2), torch.finfo(torch.float32).min)
+    run = partial(hsdp, param_dtype=torch.bfloat16)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = run(Conditioned(), uncast_inputs=["timestep", "step"])
+        assert all(each is time for each in model(data(0), time, {"step": time, "mask": mask}))
+        assert model.forward(data(0), timestep=time, extras={"step": time})[0] is time
+        assert not caught
+        for uncast, name in (((), "timestep"), ("timestep", "step")):
+            model = run(Conditioned(), uncast_inputs=uncast)
+            assert [model(data(0), time, {"step": time})[1].item() for _ in range(2)] == [936, 936]
+            assert f'uncast_inputs=["{name}"]' in str(caught.pop().message) and not caught
+    with pytest.raises(HSDPError, match="uncast_inputs must be a list"):
+        run(Conditioned(), uncast_inputs=[1])
+
+
+@on_ranks(2, device="npu")
+def test_a_fused_optimizer_with_a_scaler_is_refused_on_an_npu():
+    model, scaler = hsdp(Net(), make_mesh()), torch.amp.GradScaler("npu")
+    scaler.scale(loss_of(model(data(0)))).backward()
+    with pytest.raises(HSDPError, match="ignores GradScaler"):
+        scaler.step(torch.optim.AdamW(model.parameters(), fused=True))
+
+
+@on_ranks(2)
+def test_a_stock_optimizer_keeps_its_settings():
+    _, model = with_gradients()
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.step()
+    assert optimizer.param_groups[0]["foreach"] is None
+    assert isinstance(optimizer.state[model.last.weight]["exp_avg"], DTensor)
