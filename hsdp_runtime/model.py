@@ -18,6 +18,7 @@ from .params.uninitialised import lacks_values, poison
 from .params.unsharded import UnshardedParameter
 from .scheduler.residency import Residency, Unit
 from .scheduler.runtime import Runtime
+from .scheduler.scheduler import HSDPScheduler
 
 __all__ = [
     "HSDPModule",
@@ -96,16 +97,16 @@ def full_tensors(params: Iterable[ShardedParam]) -> Iterator[tuple[ShardedParam,
                 yield param, parallel.full_tensor() if isinstance(parallel, DTensor) else weight
 
 
-def _runtimes(params: Iterable[torch.Tensor]) -> list[Runtime]:
+def _schedulers(params: Iterable[torch.Tensor]) -> list[HSDPScheduler]:
     links = dict.fromkeys(
         sharded.scheduler for param in params if (sharded := find_sharded(as_parameter(param)))
     )
-    return list(dict.fromkeys(scheduler.runtime for link in links if (scheduler := link())))
+    return [scheduler for link in links if (scheduler := link())]
 
 
 def meet(params: Iterable[torch.Tensor]) -> list[Runtime]:
     """Inside `join()`, wait for all ranks and finish the gradients, before something that all must do."""
-    runtimes = _runtimes(params)
+    runtimes = list(dict.fromkeys(scheduler.runtime for scheduler in _schedulers(params)))
     for coordinator in dict.fromkeys(runtime.coordinator for runtime in runtimes):
         coordinator.mode.meet()
     return runtimes
@@ -129,7 +130,10 @@ def weights_changed(params: Iterable[torch.Tensor]) -> None:
     sharded = [param for param in params if type(param) is ShardedTensor]
     for param in sharded:
         param.origin.written = True
-    for runtime in _runtimes(sharded):
+    schedulers = _schedulers(sharded)
+    for runtime in dict.fromkeys(scheduler.runtime for scheduler in schedulers):
         runtime.coordinator.mode.is_stepping = False
         runtime.residency.refresh()
         runtime.called_directly.clear()
+    for scheduler in schedulers:  # now, while the device is busy with the step, and not before a gather
+        scheduler.unit.notice_edits()

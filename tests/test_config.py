@@ -236,9 +236,9 @@ def options_for(mocker):
     return options_for
 
 
-def test_keep_gathered_and_ignored_params_are_passed_only_when_set(options_for):
+def test_keep_gathered_and_ignored_params_reach_hsdp(options_for):
     options = options_for(network(), keep_gathered=0, ignored_params=[])
-    assert not options.keys() & {"keep_gathered", "ignored_params"}
+    assert options["keep_gathered"] == 0 and "ignored_params" not in options
     assert options_for(network(), keep_gathered="12GiB")["keep_gathered"] == "12GiB"
 
 

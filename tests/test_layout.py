@@ -16,8 +16,8 @@ ROOT = Path(hsdp_runtime.__file__).parent
 #: Bottom to top. A file imports only from its own package and from earlier lines.
 LAYERS = [
     "errors _native",
-    "compat sizes options discovery",
-    "comm huggingface",
+    "compat sizes options",
+    "comm discovery huggingface",
     "params recompute",
     "scheduler",
     "binding",

@@ -11,6 +11,8 @@ from ..compat.tensors import concatenate_chunks
 
 # Matrix kernels want aligned weights. In elements, so that casting a whole buffer keeps its layout.
 WEIGHT_ALIGNMENT = 256
+_LOOK_UP_NUMEL = 2**15
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -54,9 +56,28 @@ class Packing:
         ]
         self._padding = self.width - self.used
         self._splits = [chunk for chunk in (*self.chunks, self._padding) if chunk]
+        # An NPU splits a message with a launch for each tensor. For a small one, such as a block's norms and
+        # biases, a single look-up through a table of where each element comes from is quicker.
+        self._looks_up = dtype in _FLOATS and self.unpacked_numel <= _LOOK_UP_NUMEL
+        self._sources: Tensor | None = None
 
     def unpack(self, message: Tensor, unpacked: Tensor) -> None:
-        """Put each tensor's chunks one after another from its start in `unpacked`, which may be longer."""
+        """Put each tensor's chunks one after another from its start in `unpacked`, which may be longer.
+
+        What lies between the tensors may be overwritten.
+        """
+        if not self._looks_up:
+            self._split(message, unpacked)
+            return
+        if self._sources is None:
+            self._sources = torch.zeros(self.unpacked_numel, dtype=torch.int32, device=message.device)
+            self._split(torch.arange(len(message), dtype=torch.int32, device=message.device), self._sources)
+        is_exact = unpacked.numel() == self.unpacked_numel
+        torch.index_select(
+            message, 0, self._sources, out=unpacked if is_exact else unpacked[: self.unpacked_numel]
+        )
+
+    def _split(self, message: Tensor, unpacked: Tensor) -> None:
         base = unpacked.storage_offset()
         targets = [unpacked.as_strided(size, stride, base + start) for size, stride, start in self._places]
         if self._padding:

@@ -23,8 +23,6 @@ spec_of: Callable[[torch.Tensor], Spec] = attrgetter("_spec")
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 #: How many tensors and storage objects refer to the memory with this `storage_id`.
 storage_users: Callable[[int], int] = torch._C._storage_Use_Count
-#: Wraps a local tensor as it is. `from_local` is far slower, and moves an offloaded shard to the device.
-make_dtensor: Callable[[torch.Tensor, Spec], DTensor] = partial(DTensor.__new__, DTensor, requires_grad=False)
 #: `(tensors, 0, count, out=matrix)` pads dimension 0 of each tensor to `count` equal chunks, and fills row r
 #: with every r-th chunk. NPUs do not check that the tensors are contiguous, of one dtype and not empty.
 concatenate_chunks = torch._chunk_cat
@@ -54,6 +52,14 @@ def make_spec(
     stride: tuple[int, ...] | None = None,
 ) -> Spec:
     return DTensorSpec(mesh, tuple(placements), TensorMeta(shape, stride or contiguous_strides(shape), dtype))
+
+
+def make_dtensor(local: torch.Tensor, spec: Spec) -> DTensor:
+    """Wrap `local` as it is. `from_local` is far slower, and moves an offloaded shard to the device."""
+    # Pickling and deepcopy know a wrapper by its null pointer, to which a view's offset would be added.
+    tensor = DTensor.__new__(DTensor, local.new_empty(0), spec, requires_grad=False)
+    set_local(tensor, local, spec)
+    return tensor
 
 
 def set_local(tensor: DTensor, local: torch.Tensor, spec: Spec) -> None:

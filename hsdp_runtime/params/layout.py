@@ -1,8 +1,8 @@
 """Where a group's tensors lie: in each rank's flat shard, in messages, and in the unsharded buffer."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -69,15 +69,19 @@ class ShardLayout:
                 self.starts.insert(index, self.unsharded_numel)
                 self.width += chunk
                 self.unsharded_numel += round_up(ranks * chunk, WEIGHT_ALIGNMENT)
+        positions = sorted(range(len(shapes)), key=lambda at: (self.starts[at], self.chunks[at]))
+        #: The starts in ascending order, and the tensor at each. Empty ones come before their neighbours.
+        self.by_start = [self.starts[at] for at in positions], positions
         #: How a shard splits into the parts that travel.
         self.splits = [width for width in (packed.width, *(place.chunk for place in self.large)) if width]
 
 
-_shared_layout: Callable[..., ShardLayout] = lru_cache(maxsize=256)(ShardLayout)
+_in_use: WeakValueDictionary[object, ShardLayout] = WeakValueDictionary()
 
 
 def layout_for(
     shapes: Sequence[torch.Size], dtypes: tuple[torch.dtype, ...], ranks: int, device: torch.device
 ) -> ShardLayout:
     """Repeated blocks share one."""
-    return _shared_layout(tuple(shapes), dtypes, ranks, device, packing_class(device))
+    key = tuple(shapes), dtypes, ranks, device, packing_class(device)
+    return _in_use.get(key) or _in_use.setdefault(key, ShardLayout(*key))

@@ -202,7 +202,7 @@ class ShardedParam:
         self.grad_spec, self.grad_dtype = spec_with(self.spec, dtype), dtype
 
     def set_grad(self, grad: torch.Tensor | None) -> None:
-        if self.grad_dtype is self.local.dtype:
+        if self.grad_spec is self.spec:
             tensors.set_grad(self.param, grad)
         else:
             assign_grad(self.param, grad)
@@ -210,10 +210,11 @@ class ShardedParam:
 
     def add_to_grad(self, local: torch.Tensor) -> None:
         """Take in this rank's shard of an averaged gradient."""
-        grad = self.param.grad
+        grad = tensors.get_grad(self.param)
         if grad is None:
             grad = ShardedTensor.wrap(local, self.grad_spec, self.origin.derived)
         else:
+            grad = self.param.like(grad)
             tensors.local_of(grad).add_(local)
         if self.grad_had_history:
             self.grad_had_history = False

@@ -78,6 +78,7 @@ class Placeholders:
                     local = nothing[kind].expand(param.local_shape)
                     param.set_grad(grad := PendingGradient.wrap(local, param.grad_spec, param.origin.derived))
                 else:  # the program may hold this tensor, and must not take it for the whole gradient
+                    param.set_grad(grad := param.param.like(grad))
                     grad.__class__, grad.has_value = PendingGradient, True
                 self.params[param] = grad
 

@@ -84,7 +84,9 @@ class ShardedTensor(DTensor):
             self.__class__, self.origin = ShardedTensor, value.origin
 
     def _set_grad(self, value: Tensor | None) -> None:
-        if value is not None and value is not self.grad:
+        # A stock DTensor with other placements, such as a partial sum, is redistributed when it is used.
+        is_kept = type(value) is DTensor and not are_alike(spec_of(value), spec_of(self))
+        if value is not None and value is not self.grad and not is_kept:
             value = self.like(value)
         tensors.set_grad(self, value)
 

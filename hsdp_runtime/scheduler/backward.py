@@ -84,7 +84,7 @@ class Backward:
         #: The call that this backward has moved on to last.
         self._reached: Call | None = None
         #: Each open call, with the id of the backward that opened it.
-        self._open: dict[Call, int] = {}
+        self.open_calls: dict[Call, int] = {}
         self._on_close: dict[Call, Callable[[], None]] = {}
         self._must_reduce: set[Unit] = set()
         #: The units whose parameters got gradients from outside their calls.
@@ -107,13 +107,13 @@ class Backward:
             if outermost:
                 self._visit_idle_calls(-1)
                 self._running.clear()  # a nested one may have failed
-                self._close(list(self._open))
+                self._close(list(self.open_calls))
                 self._reduce_direct_gradients()
                 self._finish()
             else:
                 self._running.discard(task)
                 self._close(
-                    [call for call, by in self._open.items() if by == task and call.until == call.start]
+                    [call for call, by in self.open_calls.items() if by == task and call.until == call.start]
                 )
 
         if outermost:
@@ -126,7 +126,7 @@ class Backward:
         autograd.after_backward(ended)
 
     def is_open(self, unit: Unit) -> bool:
-        return unit in [call.unit for call in self._open]
+        return unit in [call.unit for call in self.open_calls]
 
     @property
     def is_lending(self) -> bool:
@@ -141,21 +141,19 @@ class Backward:
                 self.open(call)
 
     def open(self, call: Call, on_close: Callable[[], None] | None = None) -> None:
-        if self._open.get(call) == backward_id():
-            return
         self.enter()
-        if call in self._open:
+        if call in self.open_calls:
             return
         unit, residency, is_replay = call.unit, self._residency, call.phase is Phase.REPLAY
         moves_on = not call.borrowed and not (is_replay and self.is_open(unit))
         place = (self._original(call) if is_replay else call) if moves_on else None
         if place is not None:
             self._visit_idle_calls(place.end)
-            later = [other for other in self._open if other.until > place.end]
+            later = [other for other in self.open_calls if other.until > place.end]
             self._close([other for other in later if not (other.borrowed and other.unit is unit)])
             self._reached, self._cursor = place, place.previous
             residency.ahead = place.next_in_backward(unit.options.prefetch)
-        call.opened_in, self._open[call] = self.serial, backward_id()
+        call.opened_in, self.open_calls[call] = self.serial, backward_id()
         residency.hold(unit)
         if on_close:
             self._on_close[call] = on_close
@@ -183,7 +181,7 @@ class Backward:
 
     def close(self, call: Call) -> None:
         self._visit_idle_calls(call.start)
-        self._close([other for other in self._open if other.until >= call.start])
+        self._close([other for other in self.open_calls if other.until >= call.start])
 
     def _close(self, calls: list[Call]) -> None:
         for call in sorted(calls, key=lambda call: -call.start) if len(calls) > 1 else calls:
@@ -199,7 +197,7 @@ class Backward:
                     self.reducer.reduce(unit, residency.sync)
 
     def _forget(self, call: Call) -> None:
-        del self._open[call]
+        del self.open_calls[call]
         self._residency.let_go(call.unit)
         if call in self._on_close:
             self._on_close.pop(call)()
@@ -234,7 +232,7 @@ class Backward:
         """Clean up if the last backward failed. Call only when none of ours is running."""
         if self._outermost is None:
             return
-        for call in list(self._open):
+        for call in list(self.open_calls):
             call.unit.arrived.clear()
             self._forget(call)
         while self._used_directly:

@@ -125,11 +125,13 @@ class Unit:
         """Whether an operator wrote a shard since the last call. Graphs that saved it will then raise."""
         if not any(map(_is_written, self._origins)):
             return False
+        edited = []
         for param, version in zip(self.params, map(version_of, self.shards), strict=True):
             param.origin.written = False
             if version != param.version:  # a write through `.data` does not count, as with a plain tensor
-                increment_version(param.counter)
                 param.version, param.uninitialised = version, False
+                edited.append(param.counter)
+        increment_version(edited)
         return True
 
     def may_have_changed(self) -> bool:

@@ -1,18 +1,16 @@
 """Keeps a unit's weights out of the autograd graph, and unshards them again when backward reads one."""
 
 from bisect import bisect_right
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..compat.autograd import SavedTensorHooks, in_backward, internal
+from ..compat.autograd import SavedTensorHooks, backward_id, count_modes, internal
 from ..compat.checkpointing import Operator, OperatorMode
 from ..compat.tensors import Spec, base_of, local_of, make_dtensor, spec_of, storage_id, version_of
 from ..errors import HSDPError
-from ..params.layout import ShardLayout
 from .backward import Call
 from .residency import Phase
 from .runtime import Runtime
@@ -21,23 +19,24 @@ from .runtime import Runtime
 Geometry = tuple[torch.Size, tuple[int, ...], Any]
 
 
-class _SavedWeight(NamedTuple):
+class _SavedWeight:
     """Where a weight, or a view of one, lies in its unit's buffers."""
 
-    group: int
-    geometry: Geometry
-    #: For a cast of the weight: its dtype, and the view of the cast that was saved.
-    cast: tuple[torch.dtype, Geometry] | None
-    spec: Spec | None
-    #: A tensor with the parameter's version counter, and the version when it was saved.
-    counter: torch.Tensor
-    version: int
+    __slots__ = ("cast", "counter", "geometry", "group", "spec", "version")
+
+    def __init__(self, group: int, geometry: Geometry, counter: torch.Tensor) -> None:
+        self.group, self.geometry = group, geometry
+        #: A tensor with the parameter's version counter, and the version when it was saved.
+        self.counter, self.version = counter, version_of(counter)
+        #: For a cast of the weight: its dtype, and the view of the cast that was saved.
+        self.cast: tuple[torch.dtype, Geometry] | None = None
+        self.spec: Spec | None = None
 
 
 class SavedWeightHooks:
     """Other tensors go to the enclosing hooks. Hooks switch off autograd's in-place check, so it is here."""
 
-    __slots__ = ("_call", "_groups", "_outer", "_runtime", "casts")
+    __slots__ = ("_call", "_groups", "_is_plain", "_may_cast", "_outer", "_runtime", "casts")
 
     def __init__(self, runtime: Runtime, call: Call, outer: SavedTensorHooks | None) -> None:
         self._runtime, self._call = runtime, call
@@ -46,33 +45,44 @@ class SavedWeightHooks:
         self._outer: Any = parent._outer if isinstance(parent, SavedWeightHooks) else outer
         #: The weights behind the casts that a `CastWatcher` has seen.
         self.casts: WeakKeyDictionary[torch.UntypedStorage, tuple[int, Geometry]] | None = None
+        self._is_plain = not call.unit.is_parallel
+        self._may_cast = torch.float32 in [buffer.dtype for buffer in call.unit.buffers]
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, Geometry] | None:
         """The group and the place of a weight or a view of one."""
-        group = self._groups.get(storage_id(tensor))
+        group, dtype = self._groups.get(storage_id(tensor)), tensor.dtype
         # A complex view may be conjugated lazily, which its geometry does not tell.
-        if group is None or tensor.dtype is not self._call.unit.buffers[group].dtype or tensor.is_complex():
+        if group is None or dtype is not self._call.unit.buffers[group].dtype or dtype.is_complex:
             return None
         return group, (tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def pack(self, tensor: torch.Tensor) -> Any:
-        unit, cast = self._call.unit, None
-        local = local_of(tensor) if unit.is_parallel and type(tensor) is DTensor else tensor
         try:
-            place = self.locate(local)
+            may_be_weight = storage_id(tensor) in self._groups or (self._may_cast and tensor.itemsize == 2)
+            saved = self._as_weight(tensor) if may_be_weight or not self._is_plain else None
         except RuntimeError:  # it has no storage
-            place = None
-        else:
-            if place is None and local.itemsize == 2 and (place := self._source_of_cast(local)):
-                cast = local.dtype, (local.shape, local.stride(), local.storage_offset())
+            saved = None
+        if saved is not None:
+            return saved
+        # Detached, since an output that is saved as it is would keep its own node alive.
+        return self._outer[0](tensor) if self._outer else (tensor.detach(), version_of(tensor))
+
+    def _as_weight(self, tensor: torch.Tensor) -> _SavedWeight | None:
+        local = local_of(tensor) if type(tensor) is DTensor else tensor
+        place = self.locate(local)
+        is_cast = place is None and local.itemsize == 2
+        if is_cast:
+            place = self._source_of_cast(local)
         if place is None:
-            # Detached, since an output that is saved as it is would keep its own node alive.
-            return self._outer[0](tensor) if self._outer else (tensor.detach(), version_of(tensor))
-        group = unit.groups[place[0]]
-        starts, positions = _by_start(group.layout)
-        counter = group.params[positions[bisect_right(starts, place[1][2]) - 1]].counter
-        spec = None if local is tensor else spec_of(tensor)
-        return _SavedWeight(*place, cast, spec, counter, version_of(counter))
+            return None
+        group = self._call.unit.groups[place[0]]
+        starts, positions = group.layout.by_start
+        saved = _SavedWeight(*place, group.params[positions[bisect_right(starts, place[1][2]) - 1]].counter)
+        if is_cast:
+            saved.cast = local.dtype, (local.shape, local.stride(), local.storage_offset())
+        if local is not tensor:
+            saved.spec = spec_of(tensor)
+        return saved
 
     def _source_of_cast(self, tensor: torch.Tensor) -> tuple[int, Geometry] | None:
         """Autocast saves a half-precision copy of each weight, which would keep the whole model in memory."""
@@ -92,7 +102,7 @@ class SavedWeightHooks:
 
     def unpack(self, saved: Any) -> torch.Tensor:
         if type(saved) is _SavedWeight:
-            return self._regather(saved)
+            return self._regather(saved) if not count_modes() else self._regather_unseen(saved)
         if self._outer:
             return self._outer[1](saved)
         tensor, version = saved
@@ -100,11 +110,11 @@ class SavedWeightHooks:
             raise self._modified(f"{tensor.dtype} tensor of shape {list(tensor.shape)}", tensor, version)
         return tensor
 
-    @internal()
     def _regather(self, saved: _SavedWeight) -> torch.Tensor:
-        unit, is_backward = self._call.unit, in_backward()
-        if is_backward:
-            self._runtime.backward.open(self._call)
+        unit, backward, task = self._call.unit, self._runtime.backward, backward_id()
+        is_backward = task != -1
+        if is_backward and backward.open_calls.get(self._call) != task:
+            backward.open(self._call)
         if not (is_backward and unit.buffers):
             self._runtime.residency.unshard(unit, Phase.REPLAY)
         if version_of(saved.counter) != saved.version and not self._outer:
@@ -113,6 +123,8 @@ class SavedWeightHooks:
         if saved.cast is not None:
             weight = weight.to(saved.cast[0]).as_strided(*saved.cast[1])
         return weight if saved.spec is None else make_dtensor(weight, saved.spec)
+
+    _regather_unseen = internal()(_regather)
 
     def _modified(self, what: str, tensor: torch.Tensor, version: int) -> HSDPError:
         # People and programs search for autograd's own phrase.
@@ -136,10 +148,3 @@ class CastWatcher(OperatorMode):
         if is_cast and output.device == args[0].device and (place := self._hooks.locate(args[0])):
             self._casts[output.untyped_storage()] = place
         return output
-
-
-@lru_cache(maxsize=256)
-def _by_start(layout: ShardLayout) -> tuple[list[int], list[int]]:
-    """The starts in ascending order, and the parameter at each. Empty ones come before their neighbours."""
-    positions = sorted(range(len(layout.starts)), key=lambda at: (layout.starts[at], layout.chunks[at]))
-    return [layout.starts[at] for at in positions], positions
