@@ -250,3 +250,13 @@ def test_meshes_that_overlap_or_are_unrelated_are_refused():
     for wrong in (None, mesh["tp"], mesh):
         with pytest.raises(HSDPError, match=r"blocks\.0\.up\.weight"):
             hsdp(model, wrong)
+
+
+@on_ranks(4)
+def test_torchs_own_clipping_sees_whole_gradients():
+    reference, model = net(), parallel(net(), sequence_plan)
+    reference(batch(0)).backward()
+    model(batch(0, 2)).backward()
+    norm, expected = (nn.utils.clip_grad_norm_(each.parameters(), 0.1) for each in (model, reference))
+    assert norm.item() == pytest.approx(expected.item())
+    assert_close([whole(p.grad) for p in model.parameters()], [p.grad for p in reference.parameters()])

@@ -26,6 +26,8 @@ class Accelerator:
         self.device = device
         self.module = torch.get_device_module(device.type)
         self.asynchronous = device.type != "cpu"
+        #: Offloaded shards or gradients have been copied since the host last waited.
+        self.has_host_copies = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Accelerator":
         return self
@@ -60,6 +62,12 @@ class Accelerator:
     def wait(self, event: Event) -> None:
         """Make the current stream, not the host, wait for `event`."""
         event.wait(self.current_stream())
+
+    def finish_host_copies(self) -> None:
+        """Call before the program may touch offloaded tensors, once compute has waited for their copies."""
+        if self.has_host_copies:
+            self.has_host_copies = False
+            self.record().synchronize()
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(numel, dtype=dtype, device=self.device)
@@ -100,11 +108,6 @@ class SideStream:
         if self._is_busy:
             self._accelerator.current_stream().wait_stream(self._stream)
             self._is_busy, self._kept = False, []
-
-    def synchronize(self) -> None:
-        """Make the host wait for this stream."""
-        if self._stream is not None:
-            self._stream.synchronize()
 
 
 class PinnedArena:

@@ -6,6 +6,7 @@ readers count themselves in the job's store, and the first to give up records th
 
 import inspect
 import time
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,9 +24,9 @@ _ALL, _NOT_ALL = "all", "not all"
 
 
 def calling_line() -> int:
-    """Stands for the program's line that is running, together with the line that called its function."""
+    """Stands for the program's line that is running, together with the two calls that led to it."""
     frame, lines = inspect.currentframe(), list[tuple[str, int]]()
-    while frame is not None and len(lines) < 2:
+    while frame is not None and len(lines) < 3:
         is_library = frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "hsdp_runtime")
         if not is_library and not frame.f_code.co_name.endswith(("comp>", "genexpr>")):
             lines.append((Path(frame.f_code.co_filename).name, frame.f_lineno))
@@ -43,23 +44,24 @@ class Quorum:
         self._history: dict[str, bool] = {}
         self._finished: dict[int, str] = {}
 
-    def all_came(self, ranks: Sequence[int], what: str, step: int) -> bool:
-        """All ranks that come get the same answer."""
+    def all_came(self, ranks: Sequence[int], what: str, step: int, trusts: bool) -> bool:
+        """All ranks that come get one answer. With `trusts`, a line that all came to before is not asked."""
         if step != self._step:
             self._step, self._counts, self._gave_up = step, Counter(), False
         group = crc32(repr(ranks).encode())
         line = f"{self._prefix}/{group}/{calling_line()}"
-        if self._history.get(line) is False:
-            return False
+        if line in self._history and (trusts or not self._history[line]):
+            return self._history[line]
         read = f"{line}/{self._step}/{crc32(what.encode())}"
         self._counts[read] += 1
         read, store = f"{read}/{self._counts[read]}", default_store()
         if store.add(read, 1) < len(ranks):
             came = self._wait(store, line, read, ranks)
         elif not (came := self._decide(store, read, _ALL)):
-            raise HSDPError(
-                "All ranks read a sharded tensor here, but so long after one another that the first went on "
-                "with its own shard's number. Call torch.distributed.barrier() before this line."
+            warnings.warn(
+                "All ranks read a sharded tensor here, but so long after one another that each has only its "
+                "own shard's number. Call torch.distributed.barrier() before this line.",
+                stacklevel=1,
             )
         self._history[line] = came
         if came and dist.get_rank() == ranks[0]:

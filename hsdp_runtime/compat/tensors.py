@@ -68,9 +68,9 @@ def set_local(tensor: DTensor, local: torch.Tensor, spec: Spec) -> None:
 
 def repoint(tensor: DTensor, local: torch.Tensor, spec: Spec) -> None:
     """`set_local` for another dtype, device or shape too. Hooks stay, but `.grad` may not."""
-    wanted = local.dtype, local.device, spec.shape, spec.stride
-    if (tensor.dtype, tensor.device, tensor.shape, tensor.stride()) != wanted:
-        twin = DTensor.__new__(type(tensor), local, spec, requires_grad=False)
+    wanted = local.dtype, local.device, spec.shape, spec.stride, local.storage_offset()
+    if (tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.storage_offset()) != wanted:
+        twin = DTensor.__new__(DTensor, local, spec, requires_grad=False)
         if local.device.type == tensor.device.type:
             set_data(tensor, twin)
         else:  # `.data` cannot move a tensor to every kind of device

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.distributed import ReduceOp
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import current_device
 from ..compat.checkpointing import Operator
-from ..compat.tensors import local_of, spec_of
+from ..compat.tensors import local_of, make_dtensor, make_spec, spec_of
 from . import placement
 from .operators import Facts, Kind, facts_of, mapped, tensors_among
 from .placement import are_alike, cuts_of, is_split, part_of, replicated_spec
@@ -30,11 +30,13 @@ from .whole import (
     Wholes,
     all_ranks_came,
     first_sharded,
+    has_shards,
     in_graph,
     is_own,
     is_sharded,
     laid_out_as,
     on_whole,
+    refuse_incomplete,
     replicated,
 )
 
@@ -48,17 +50,36 @@ def run(op: Operator | None, args: Args, kwargs: Kwargs) -> Any:
         wholes = Wholes([args[0]], [], "a read", **kwargs)
         return replicated(wholes.of(args[0]), args[0])
     facts = facts_of(op)
+    ours = [tensor for tensor in tensors_among(args) if type(tensor) is ShardedTensor]
+    if ours and type(local_of(ours[0])) is not Tensor:
+        return _traced(op, args, kwargs)
     if torch.is_grad_enabled():
-        for tensor in tensors_among(args):
-            if type(tensor) is ShardedTensor:
-                tensor.expect_gradient()
+        for tensor in ours:
+            tensor.expect_gradient()
     return _RULES[facts.kind](op, facts, args, kwargs)
+
+
+def _traced(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """`torch.compile` runs operators on tensors without data, and knows how to trace only DTensor's rules."""
+    originals = {}
+
+    def as_stock(tensor: Tensor) -> Tensor:
+        stock = make_dtensor(local_of(tensor), spec_of(tensor)) if type(tensor) is ShardedTensor else tensor
+        originals[id(stock)] = tensor, stock
+        return stock
+
+    def restore(output: Tensor) -> Tensor:
+        if id(output) in originals:
+            return originals[id(output)][0]
+        return ShardedTensor.of_stock(output) if type(output) is DTensor else output
+
+    return mapped(restore, op(*mapped(as_stock, args), **mapped(as_stock, kwargs)))
 
 
 def _elementwise(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
     operands, written = tensors_among([*args, *kwargs.values()]), facts.written(args, kwargs)
     lead: Any = written[0] if written else next(filter(is_sharded, operands), None)
-    if not is_sharded(lead):
+    if not has_shards(lead):
         return on_whole(op, facts, args, kwargs)
     spec = spec_of(lead)
     others = [
@@ -66,6 +87,8 @@ def _elementwise(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
     ]
     convert: Callable[[Tensor], Tensor] = local_of
     if others:
+        if written:
+            refuse_incomplete(operands)
         own = [tensor for tensor in others if is_own(tensor)]
         # Outside a loss, a plain scalar is a step size or the like, and equal on all ranks.
         mixes = own and (in_graph(operands) or not (written or all(tensor.dim() == 0 for tensor in own)))
@@ -75,7 +98,7 @@ def _elementwise(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
 
         def convert(tensor: Tensor) -> Tensor:
             if type(tensor) in (ShardedTensor, DTensor) and are_alike(spec_of(tensor), spec):
-                check_owner(tensor, lead)
+                check_owner(tensor, first_sharded(operands))
                 return local_of(tensor)
             whole = wholes.of(tensor)
             return part_of(whole.expand(lead.shape), spec) if whole.dim() else whole
@@ -126,7 +149,7 @@ def _local_lists(args: Args, leads: list[Tensor]) -> list[Any] | None:
             if not (all(map(is_, theirs, specs)) or all(map(are_alike, theirs, specs))):
                 return None
             value = [*map(local_of, value)]
-        elif kinds == {ShardedTensor} and value.dim() == 0:
+        elif kinds == {ShardedTensor} and value.dim() == 0 and not value.origin.is_incomplete:
             value = local_of(value)
         elif any(issubclass(kind, Tensor) for kind in kinds) and (
             kinds != {Tensor} or any(map(Tensor.dim, tensors)) or in_graph(leads)
@@ -175,10 +198,39 @@ def _reduction(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
             results |= zip(batch, _reduce(some, facts.name, named) if key else map(norm, some), strict=True)
         return [results[at] for at in range(len(tensor))]
     dims = named.get("dim")
-    covers_all = dims is None or (isinstance(dims, list) and len(dims) in (0, tensor.dim()))
-    if covers_all and _is_reducible(tensor, named) and len(tensors_among([*args, *kwargs.values()])) == 1:
+    dims = [dims] if isinstance(dims, int) else dims or range(tensor.dim())
+    reduced = {dim % tensor.dim() for dim in dims} if tensor.dim() else set()
+    is_simple = is_sharded(tensor) and len(tensors_among([*args, *kwargs.values()])) == 1
+    if (
+        is_simple
+        and len(reduced) == tensor.dim()
+        and _is_reducible(tensor, named)
+        and not _has_indices(facts, named)
+    ):
         return _reduce([tensor], facts.name, named)[0]
+    if is_simple and reduced.isdisjoint(cut.dim for cut in cuts_of(spec_of(tensor))):
+        keeps = named.get("keepdim", False)
+        return mapped(
+            partial(_without_dims, tensor, reduced, keeps), op(local_of(tensor), *args[1:], **kwargs)
+        )
     return on_whole(op, facts, args, kwargs)
+
+
+def _has_indices(facts: Facts, named: Kwargs) -> bool:
+    return facts.name in ("max", "min") and "dim" in named
+
+
+def _without_dims(tensor: ShardedTensor, reduced: set[int], keeps: bool, local: Tensor) -> ShardedTensor:
+    """The result of a reduction along dimensions that are not cut. It is still sharded."""
+    spec, kept = spec_of(tensor), [dim for dim in range(tensor.dim()) if keeps or dim not in reduced]
+    shape = torch.Size(1 if dim in reduced else tensor.shape[dim] for dim in kept)
+    placements = list(spec.placements)
+    for cut in cuts_of(spec):
+        if kept.index(cut.dim) != cut.dim:
+            placements[cut.axis] = Shard(kept.index(cut.dim))
+    return ShardedTensor.wrap(
+        local.contiguous(), make_spec(spec.mesh, placements, shape, local.dtype), tensor.origin.derived
+    )
 
 
 def _is_reducible(tensor: Tensor, named: Kwargs) -> bool:
@@ -207,14 +259,24 @@ def _reduce(tensors: list[ShardedTensor], name: str, named: Kwargs) -> list[Tens
     numbers = torch.stack(
         aten._foreach_norm(parts, order, **options) if is_list else [reduce(parts[0], **options)]
     )
-    count = parts[0].numel()
-    if all_ranks_came(first, f"'{name}'", False, True):
-        count = first.numel()
+
+    def finished(values: Tensor, count: int) -> Tensor:
+        values = values / count if name == "mean" else values
+        return values.to(dtype) if is_half or (named.get("dtype") and "norm" not in name) else values
+
+    def combined(at: Any = ...) -> Tensor:
+        values = numbers[at]
         for cut in cuts_of(spec):
-            numbers = reduce(placement.stack_over(cut.axis, numbers, spec), dim=0)
-    numbers = numbers / count if name == "mean" else numbers
-    numbers = numbers.to(dtype) if is_half or (named.get("dtype") and "norm" not in name) else numbers
-    return [replicated(number, each) for number, each in zip(numbers.unbind(), tensors, strict=True)]
+            values = reduce(placement.stack_over(cut.axis, values, spec), dim=0)
+        return finished(values, first.numel())
+
+    own, came = finished(numbers, parts[0].numel()), all_ranks_came(first, f"'{name}'", False, True)
+    results = [
+        replicated(*each, came) for each in zip((combined() if came else own).unbind(), tensors, strict=True)
+    ]
+    for at, result in enumerate(results):
+        result.shard_number, result.complete = own[at], None if came else partial(combined, at)
+    return list(results)
 
 
 def _identity(name: str, empty: Tensor) -> Tensor:

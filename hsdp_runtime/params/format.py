@@ -68,10 +68,11 @@ class OffloadedFormat(Format):
         return pool.pinned.take(numel, self.dtype)
 
     def send(self, shard: Tensor, dtype: torch.dtype, transfer: Transfer, issue: Issue) -> None:
+        self.accelerator.has_host_copies = True
         # A direct copy from the host cannot cast, so the cast is a second copy.
         self._send_through(shard, list(dict.fromkeys([self.dtype, dtype])), transfer, issue)
 
     def store_gradient(self, total: Tensor, pool: BufferPool) -> Tensor:
-        stream = self.accelerator.reduce_stream
+        stream, self.accelerator.has_host_copies = self.accelerator.reduce_stream, True
         stream.keep(total)
         return stream.run(pool.pinned.take(len(total), total.dtype).copy_, total, True)

@@ -111,6 +111,7 @@ class ShardedParam:
 
     def _make_param(self, requires_grad: bool, made: Any = None) -> None:
         self.origin = Origin(self.name, self.topology, ref(self))
+        Origin.by_mesh[self.spec.mesh] = Origin("a compiled result", self.topology, lambda: None, False)
         fresh = ShardedTensor.wrap(self.local, self.spec, self.origin)
         self.param: Any = made
         if made is None:
@@ -140,7 +141,7 @@ class ShardedParam:
     def move_into(self, memory: torch.Tensor) -> None:
         """Keep the shard at the start of `memory` from now on."""
         self.local = memory[: self.local_shape.numel()].view(self.local_shape).copy_(self.local)
-        tensors.set_local(self.param, self.local, self.spec)
+        tensors.repoint(self.param, self.local, self.spec)
 
     def convert(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Do to the shard what `Module.to` and its like do to a parameter."""

@@ -13,7 +13,6 @@ from .tensor import ShardedTensor
 
 
 class PendingGradient(ShardedTensor):
-    __slots__ = ()
     #: Whether its local tensor holds a finished gradient, which the pending one will be added to.
     has_value = False
 

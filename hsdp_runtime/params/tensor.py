@@ -5,11 +5,11 @@ It is a DTensor whose operators give what they would on the whole tensor. dispat
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
-from weakref import ref
 from zlib import crc32
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from ..comm.mesh import Topology
@@ -27,13 +27,24 @@ class Origin:
 
     #: How often the local tensor of any parameter has been handed out, and so may have been written.
     exposures: ClassVar[int] = 0
+    #: For the tensors that compiled code makes, whose parameter is not known.
+    by_mesh: ClassVar[dict[DeviceMesh, "Origin"]] = {}
 
-    def __init__(self, name: str, topology: Topology, param: ref[Any], is_param: bool = True) -> None:
+    def __init__(
+        self, name: str, topology: Topology, param: Callable[[], Any], is_param: bool = True
+    ) -> None:
         self.name, self.topology, self.param, self.is_param = name, topology, param, is_param
         self.tag = crc32(name.encode(errors="replace"))
         #: An operator has written the tensor since the scheduler last looked.
         self.written = False
+        #: It comes from a read that not all ranks made, and so is not the whole tensor's number.
+        self.is_incomplete = False
         self.derived: Origin = Origin(name, topology, param, False) if is_param else self
+
+    def incomplete(self) -> "Origin":
+        origin = Origin(self.name, self.topology, self.param, False)
+        origin.is_incomplete = True
+        return origin
 
 
 class ShardedTensor(DTensor):
@@ -43,10 +54,23 @@ class ShardedTensor(DTensor):
     origin: Origin
     #: Runs an operator. dispatch.py sets it, since its rules make tensors of this type.
     run: ClassVar[Callable[..., Any]]
+    #: A reduction's result keeps this rank's own number, which is what `to_local()` gives on any DTensor.
+    shard_number: Tensor | None = None
+    #: If not all ranks came to that reduction, the collective that `full_tensor()` still completes it with.
+    complete: Callable[[], Tensor] | None = None
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return ShardedTensor.run(op, args, kwargs or {})
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> "ShardedTensor":
+        return ShardedTensor.of_stock(DTensor.__tensor_unflatten__(inner, context, size, stride))
+
+    @staticmethod
+    def of_stock(stock: DTensor) -> "ShardedTensor":
+        tensor = ShardedTensor.wrap(local_of(stock), spec_of(stock), Origin.by_mesh[stock.device_mesh])
+        return tensor.requires_grad_() if stock.requires_grad else tensor
 
     @classmethod
     def wrap(cls, local: Tensor, spec: Spec, origin: Origin) -> Any:
@@ -69,7 +93,9 @@ class ShardedTensor(DTensor):
             local = local_of(value).detach().contiguous()
         else:
             whole = (value.full_tensor() if isinstance(value, DTensor) else value.to_dense()).detach()
-            local = part_of(whole, spec).clone(memory_format=torch.contiguous_format)
+            # A slice of a larger buffer goes on sharing it. Otherwise only this rank's part is worth keeping.
+            local = part_of(whole, spec).contiguous()
+            local = local if whole.untyped_storage().nbytes() > whole.nbytes else local.clone()
         return ShardedTensor.wrap(local, spec_with(spec, local.dtype), self.origin.derived)
 
     def _set_data(self, value: Tensor) -> None:
@@ -78,7 +104,7 @@ class ShardedTensor(DTensor):
         value = self.like(value)
         if param is not None and param.param is self:
             param.rebind(local_of(value))
-            value.origin = self.origin
+            value.origin = value.origin if value.origin.is_param else self.origin
         else:
             tensors.repoint(self, local_of(value), spec_of(value))
             self.__class__, self.origin = ShardedTensor, value.origin
@@ -109,6 +135,8 @@ class ShardedTensor(DTensor):
         return whole
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        if self.shard_number is not None and not (self.requires_grad and torch.is_grad_enabled()):
+            return self.shard_number
         Origin.exposures += self.origin.is_param
         local = super().to_local(grad_placements=grad_placements)
         self.expect_gradient()
@@ -123,14 +151,19 @@ class ShardedTensor(DTensor):
         return self.clone() if type(self) is LazyView else self
 
     def whole(self) -> Tensor:
-        """The whole values, with no history. If the other ranks do not ask too, it warns and does without."""
-        return local_of(ShardedTensor.run(None, (self,), {}))
+        """The whole values, with no history. All ranks must ask, unless it is one number."""
+        return local_of(ShardedTensor.run(None, (self,), {"mixes": self.numel() > 1}))
 
     def tolist(self) -> Any:
         return self.whole().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.whole().requires_grad_(self.requires_grad and not force).numpy(force=force)
+        array = self.whole().requires_grad_(self.requires_grad and not force).numpy(force=force)
+        array.flags.writeable = False  # a write would reach only this copy
+        return array
+
+    def __float__(self) -> float:
+        return float(self.whole())  # `torch.tensor([...])` calls this with subclasses switched off
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else super().__format__(spec)
@@ -164,7 +197,6 @@ class ShardedTensor(DTensor):
 class LazyView(ShardedTensor):
     """A view across the sharded dimension. It has no data: `view_of` makes it from its whole `parent`."""
 
-    __slots__ = ()
     parent: ShardedTensor
     view_of: Callable[[Tensor], Tensor]
 
@@ -175,12 +207,12 @@ class LazyView(ShardedTensor):
 class OwnTensor(ShardedTensor):
     """A whole tensor to which a graph has added this rank's own values in place. It counts as a plain one."""
 
-    __slots__ = ()
-
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
+        if tensor.complete is not None:
+            return tensor.complete()
         return local_of(ShardedTensor.run(None, (tensor,), {"is_collective": True})).detach()
 
     @staticmethod
@@ -211,4 +243,6 @@ def check_owner(tensor: Tensor, user: ShardedTensor) -> None:
             )
 
 
+# torch's asynchronous checkpoints copy the slots that a tensor's class lists, and not those of its bases.
+ShardedTensor.__slots__ = (*DTensor.__slots__,)  # type: ignore[assignment]
 allow_in_foreach(ShardedTensor)

@@ -30,6 +30,12 @@ def is_sharded(tensor: Any) -> bool:
     return type(tensor) is ShardedTensor and is_split(spec_of(tensor))
 
 
+def has_shards(tensor: Any) -> bool:
+    """Like `is_sharded`, for stock DTensors too, such as those that were read from a file."""
+    is_stock = type(tensor) is DTensor and not any(each.is_partial() for each in tensor.placements)
+    return (is_stock or type(tensor) is ShardedTensor) and is_split(spec_of(tensor))
+
+
 def is_own(tensor: Tensor) -> bool:
     """Whether its values may differ between ranks."""
     return not isinstance(tensor, DTensor) or type(tensor) is OwnTensor
@@ -42,11 +48,24 @@ def in_graph(operands: list[Tensor]) -> bool:
 
 
 def first_sharded(operands: list[Tensor]) -> ShardedTensor:
-    return next(tensor for tensor in operands if isinstance(tensor, ShardedTensor))
+    ours = [tensor for tensor in operands if isinstance(tensor, ShardedTensor)]
+    return next((tensor for tensor in ours if tensor.origin.is_incomplete), ours[0])
 
 
-def replicated(whole: Tensor, source: ShardedTensor) -> ShardedTensor:
-    return ShardedTensor.wrap(whole, replicated_spec(spec_of(source), whole), source.origin.derived)
+def refuse_incomplete(operands: list[Tensor]) -> None:
+    """Call before the operands are written into a shard."""
+    origin = first_sharded(operands).origin
+    if origin.is_incomplete:
+        raise HSDPError(
+            f"A number from '{origin.name}' or its gradient is about to change the weights, but covers only "
+            "this rank's shard, since not all ranks came to that line in time. Run it on every rank, after "
+            "a torch.distributed.barrier() if some are seconds behind."
+        )
+
+
+def replicated(whole: Tensor, source: ShardedTensor, is_complete: bool = True) -> ShardedTensor:
+    origin = source.origin.derived if is_complete else source.origin.incomplete()
+    return ShardedTensor.wrap(whole, replicated_spec(spec_of(source), whole), origin)
 
 
 def laid_out_as(lead: ShardedTensor, local: Tensor) -> ShardedTensor:
@@ -58,11 +77,10 @@ def all_ranks_came(tensor: ShardedTensor, what: str, must: bool, may_do_without:
 
     With `must`, the operator is of a kind that no rank runs alone, which spares the agreement in lockstep.
     """
-    origin, ranks = tensor.origin, placement.ranks_sharing(spec_of(tensor))
-    mode = origin.topology.channel.coordinator.mode
-    if mode.agree_on_read(
-        ranks, f"{what} {origin.tag} {list(tensor.shape)}", must or current_node() is not None
-    ):
+    origin, channel = tensor.origin, tensor.origin.topology.channel
+    # Tensor-parallel peers have channels of their own, and are taken to do as this rank does.
+    ranks = [rank for rank in placement.ranks_sharing(spec_of(tensor)) if rank in channel.ranks]
+    if channel.coordinator.mode.agree_on_read(ranks, f"{what} {origin.tag} {list(tensor.shape)}", must):
         return True
     if must or not may_do_without:
         raise HSDPError(
@@ -96,8 +114,10 @@ class Wholes:
         self._values: dict[int, Tensor] = {}
         split = {id(root): root for root in map(_root, read) if is_sharded(root) and not root.is_meta}
         # Only a number may be left incomplete. What goes into a shard or a plain tensor may train the model.
-        may_be_a_log = not mixes and not any(is_sharded(_root(tensor)) for tensor in written)
-        if split and (is_collective or all_ranks_came(next(iter(split.values())), what, False, may_be_a_log)):
+        may_be_a_log = not mixes and not any(has_shards(_root(tensor)) for tensor in written)
+        first = next(iter(split.values()), None)
+        self.is_complete = first is None or is_collective or all_ranks_came(first, what, False, may_be_a_log)
+        if self.is_complete:
             for key, root in split.items():
                 whole = placement.gather(local_of(root), spec_of(root))
                 self._values[key] = whole if whole.stride() == root.stride() else _filled(root, whole, None)
@@ -136,6 +156,11 @@ def _filled(tensor: Tensor, values: Tensor, spec: Any) -> Tensor:
 def on_whole(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
     operands, written = tensors_among([*args, *kwargs.values()]), facts.written(args, kwargs)
     source, mixes = first_sharded(operands), any(map(is_own, operands))
+    if (op.namespace == "c10d" or facts.name == "set") and any(is_sharded(_root(each)) for each in operands):
+        raise HSDPError(
+            f"{op} needs the memory of '{source.origin.name}' or of its gradient, which is sharded. hsdp() "
+            "has broadcast the weights and averages the gradients already. To assign values, use copy_()."
+        )
     # Where each written element depends on no other element of its tensor, that tensor need not be gathered.
     if facts.kind is Kind.RANDOM:
         read = [tensor for tensor in operands[1:] if not any(tensor is each for each in written)]
@@ -145,7 +170,17 @@ def on_whole(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
         del read[[tensor is written[0] for tensor in read].index(True)]
     else:
         read = operands
-    becomes_own = [each for each in written if not is_own(each)] if mixes and in_graph(operands) else []
+    if any(has_shards(_root(tensor)) for tensor in written):
+        refuse_incomplete(operands)
+    targets = (
+        [each for each in written if isinstance(each, ShardedTensor) and not is_own(each)] if mixes else []
+    )
+    if not in_graph(operands):  # there, a shard takes its part of a plain tensor, and a scalar is shared
+        takes_data = any(is_own(each) and each.dim() for each in operands)
+        targets = [
+            each for each in targets if takes_data and not (is_sharded(_root(each)) or each.origin.is_param)
+        ]
+    becomes_own = targets
     wholes = Wholes(read + becomes_own, written, f"'{facts.name}'", mixes)
     if mixes and torch.is_grad_enabled():
         for tensor in operands:
@@ -155,6 +190,10 @@ def on_whole(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
     for tensor in written:
         if isinstance(tensor, ShardedTensor):
             _write_back(tensor, wholes, any(tensor is each for each in becomes_own), matches)
+            if source.origin.is_incomplete or not wholes.is_complete:
+                tensor.origin = tensor.origin.incomplete()
+        elif isinstance(tensor, DTensor):
+            local_of(tensor).copy_(part_of(wholes.of(tensor), spec_of(tensor)))
     originals = {id(wholes.of(tensor)): tensor for tensor in written}
 
     def wrap(output: Tensor) -> Tensor:
@@ -163,7 +202,7 @@ def on_whole(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
         if facts.kind is Kind.RANDOM and is_sharded(source) and output.shape == source.shape:
             tensor = laid_out_as(source, part_of(output, spec_of(source)).clone())
         else:
-            tensor = replicated(output, source)
+            tensor = replicated(output, source, wholes.is_complete)
         if matches:
             _match_replicas(tensor)
         return tensor
@@ -189,6 +228,8 @@ def _write_back(tensor: ShardedTensor, wholes: Wholes, becomes_own: bool, matche
     elif is_sharded(root):
         local_of(root).copy_(part_of(wholes.of(root), spec_of(root)))
     root.origin.written = True
+    if root.shard_number is not None:
+        root.shard_number = root.complete = None
     if matches:
         _match_replicas(root)
 

@@ -4,6 +4,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from ..comm.host import HostChannel, Topic
+from ..compat.autograd import in_backward
 
 #: For each parameter of a unit, whether its gradient travels.
 Trainable = tuple[bool, ...]
@@ -20,7 +21,7 @@ class Lockstep:
 
     def __init__(self, channel: HostChannel) -> None:
         self.channel = channel
-        #: An optimizer is stepping, which no rank does alone.
+        #: An optimizer is stepping.
         self.is_stepping = False
 
     def admit_gather(self, unit_id: int, forward: bool, sync: bool) -> None:
@@ -51,9 +52,10 @@ class Lockstep:
     def agree_on_read(self, ranks: list[int], what: str, must: bool) -> bool:
         """Whether `ranks` have all come to the same operator on a sharded tensor, or `must` have."""
         quorum = self.channel.quorum
-        if must or self.is_stepping or quorum is None or len(ranks) == 1:
+        if must or quorum is None or len(ranks) == 1:
             return True
-        return quorum.all_came(ranks, what, self.channel.steps)
+        # Optimizers and backward repeat the same lines in every step, and would pay for each read.
+        return quorum.all_came(ranks, what, self.channel.steps, self.is_stepping or in_backward())
 
     def note_failed_backward(self) -> bool:
         """Returns whether this rank can drop that backward's gradients by itself."""

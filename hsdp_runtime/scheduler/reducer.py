@@ -123,8 +123,7 @@ class Reducer:
         for reduction in self._reductions():
             reduction.wait_for_average()
         self._stream.join()
-        if any(unit.is_offloaded for unit in self.pending):
-            self._stream.synchronize()  # the host reads the gradients next
+        self._pool.accelerator.finish_host_copies()
 
     def _reductions(self) -> list[Reduction]:
         return [

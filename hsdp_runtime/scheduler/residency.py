@@ -136,9 +136,23 @@ class Unit:
 
     def may_have_changed(self) -> bool:
         """Since the last gather, also through `to_local()`. Other ranks may answer otherwise."""
-        return self._stamp != [Origin.exposures, *map(version_of, self._memory)] or any(
-            map(_is_written, self._origins)
-        )
+        return self._stamp != [Origin.exposures, *map(version_of, self._memory)] or self.is_written
+
+    @property
+    def is_written(self) -> bool:
+        return any(map(_is_written, self._origins))
+
+    @internal()
+    def require_current_weights(self) -> None:
+        """Compare this rank's rows of the unsharded weights with its shards."""
+        for param, weight in zip(self.params, self.weights(self.buffers), strict=True):
+            rows = weight[param.rows].contiguous()
+            if not torch.equal(*(each.view(-1).view(torch.uint8) for each in (rows, param.local.to(rows)))):
+                raise HSDPError(
+                    f"'{param.name}' was written through to_local() inside a level-1 accumulation, where the "
+                    "other ranks cannot learn of it. Write the parameter itself, on every rank."
+                )
+        self._stamp = [Origin.exposures, *map(version_of, self._memory)]
 
     def weights(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The unsharded value of each of `params`."""
@@ -191,7 +205,9 @@ class Unit:
         """Buffers of the caller's own, in the shards' dtypes. A collective."""
         allocate = self.pool.accelerator.empty
         gathers = zip(self.groups, self._start(allocate, full_precision=True), strict=True)
-        return [group.finish_gather(gather, self.pool, allocate) for group, gather in gathers]
+        buffers = [group.finish_gather(gather, self.pool, allocate) for group, gather in gathers]
+        self.pool.accelerator.finish_host_copies()
+        return buffers
 
     @internal()
     def refresh_full_precision(self) -> None:
@@ -333,8 +349,16 @@ class ResidencyManager:
     def revalidate(self, mode: Lockstep) -> None:
         """Keep what is unsharded for the next forward, unless any rank has seen a sign of a write."""
         kept = [unit for unit in self._resident if unit.residency is not Residency.STALE]
-        if kept and mode.any_rank(any(unit.may_have_changed() for unit in kept)):
+        suspects = [unit for unit in kept if unit.may_have_changed()]
+        if self.sync or not mode.finishes_gradients or any(unit.options.level > 1 for unit in kept):
+            if kept and mode.any_rank(bool(suspects)):
+                self.invalidate()
+        # Level 1 does not communicate inside `no_sync()`, so ranks may differ in their micro-batch counts.
+        elif any(unit.is_written for unit in suspects):
             self.invalidate()
+        else:
+            for unit in suspects:
+                unit.require_current_weights()
 
     def is_held(self, unit: Unit) -> bool:
         return unit in self._holds

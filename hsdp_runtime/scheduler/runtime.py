@@ -53,7 +53,7 @@ class Runtime:
         self.called_directly: set[tuple[Unit, object]] = set()
         self.forget_order()
         self._clock = count()
-        self._in_pass = self._reads_host = False
+        self._in_pass = False
         self._last_call: Call | None = None
         self._last_unit: Unit | None = None
         self._backwards_seen = 0
@@ -120,7 +120,6 @@ class Runtime:
             self._last_unit = unit
             residency.ahead = self._orders[mode].advance(unit, unit.options.prefetch)
         residency.unshard(unit, Phase.FORWARD, prefetch=is_recorded)
-        self._reads_host |= unit.is_offloaded
         if not borrowed:
             self._share_reduction(call, entry)
             self.backward.awaited[unit] += torch.is_grad_enabled() or in_custom_function()
@@ -191,6 +190,4 @@ class Runtime:
             residency.evict()
         else:
             residency.reshard_idle()
-        if self._reads_host:  # the host may write offloaded shards next
-            self._reads_host = False
-            self.pool.accelerator.gather_stream.synchronize()
+        self.pool.accelerator.finish_host_copies()

@@ -95,15 +95,58 @@ def test_most_ranks_wait_for_a_slow_one(impatient):
 
 
 @on_ranks(2, backend_timeout=30)
-def test_a_rank_that_comes_too_late_raises(impatient):
-    _, model = with_gradients()
-    late = dist.get_rank() == 1
+def test_after_a_rank_came_too_late_a_number_can_be_completed_but_cannot_train(impatient):
+    plain, model = with_gradients()
+    late, weight = dist.get_rank() == 1, model.last.weight.detach()
     if late:
         dist.barrier()
-    with pytest.raises(HSDPError, match="barrier") if late else pytest.warns(UserWarning):
-        model.last.weight.sum().item()
+    with pytest.warns(UserWarning, match="barrier" if late else "on every rank"):
+        norm = weight.norm()
     if not late:
         dist.barrier()
+    torch.testing.assert_close(norm.full_tensor(), plain.last.weight.detach().norm())
+    for write in (weight.div_, partial(torch._foreach_mul_, [weight])):
+        with pytest.raises(HSDPError, match="about to change the weights"):
+            write(1 / (norm + 1))
+
+
+@on_ranks(2, backend_timeout=30)
+def test_logs_in_hooks_on_one_rank_do_not_hang(impatient):
+    _, model = with_gradients()
+    optimizer, weight, logged = sgd(model), model.last.weight, []
+
+    def log(*_):
+        logged.extend([] if dist.get_rank() else [weight.norm().item()])
+
+    weight.register_hook(log)
+    optimizer.register_step_post_hook(log)
+    loss_of(model(data(0))).backward()
+    optimizer.step()
+    if dist.get_rank() == 0:
+        assert len(logged) == 2
+        with pytest.raises(HSDPError, match="not all ranks"):
+            weight.detach().numpy()
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_code_that_was_written_for_stock_dtensors():
+    plain, model = with_gradients()
+    weight, expected = model.last.weight.detach(), plain.last.weight.detach()
+    dist.all_reduce(total := weight.square().sum().to_local())
+    torch.testing.assert_close(total, expected.square().sum())
+    rows = weight.norm(dim=1, keepdim=True).to_local()
+    torch.testing.assert_close(rows, weight.to_local().norm(dim=1, keepdim=True))
+    average = through_a_file(weight)
+    average.mul_(2).add_(weight)
+    torch._foreach_add_([average], [weight])
+    average.addmm_(weight, torch.eye(WIDTH))
+    torch.testing.assert_close(average.full_tensor(), 5 * expected)
+    torch.testing.assert_close(
+        torch.tensor([weight.norm(), weight[3, 1]]), torch.tensor([expected.norm(), expected[3, 1]])
+    )
+    with pytest.raises(HSDPError, match="averages the gradients already"):
+        dist.all_reduce(model.last.weight.grad)
 
 
 @on_ranks(2, device="npu")
@@ -268,7 +311,60 @@ def reading_in_inference_mode(t):
         return [full(each) for each in (weight.reshape(-1), weight.to(torch.float16), weight.T @ weight)]
 
 
+def a_compiled_step(t):
+    model = t.net(depth=1)
+    optimizer = sgd(model)
+    optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+    square = torch.compile(lambda weight: (weight @ weight.T).tanh(), backend="aot_eager")
+    return t.fit(model, optimizer=optimizer, steps=2), full(square(model.last.weight.detach()))
+
+
+def unequal_numbers_of_micro_batches(t):
+    model = t.net()
+
+    def backward(step):
+        with t.no_sync(model):
+            for micro in range(1 + dist.get_rank()):
+                loss_of(model(data(10 * step + micro))).backward()
+                if t.sharded:
+                    model.last.weight.to_local().norm()
+        loss_of(model(data(step))).backward()
+
+    return t.fit(model, backward)
+
+
+@pytest.mark.parametrize(("loop", "level"), [(a_compiled_step, 3), (unequal_numbers_of_micro_batches, 1)])
+@on_ranks(2, backend_timeout=60)
+def test_habits_at_one_level(loop, level):
+    compare(loop, make_mesh(), [level])
+
+
+@on_ranks(2)
+def test_a_local_write_that_level_1_cannot_pass_on_is_refused():
+    model = hsdp(Net(), make_mesh(), 1)
+    with model.no_sync():
+        loss_of(model(data(0))).backward()
+        model.last.weight.data.to_local().data.mul_(2)
+        with pytest.raises(HSDPError, match=r"'last\.weight' was written through to_local"):
+            model(data(1))
+
+
+def temporaries_made_from_weights(t):
+    model = t.net()
+    weight = model.last.weight
+
+    def backward(step):
+        batch = weight.new_zeros(4, WIDTH).copy_(data(step))
+        scale = weight.detach().norm(dim=0).unsqueeze_(0).t_()
+        (loss_of(batch @ (weight * scale).T) + loss_of(model(data(step)))).backward()
+
+    model.first.weight.data = weight
+    model.first.weight.data = model.first.weight.data.clone()
+    return t.fit(model, backward)
+
+
 HABITS = [
+    temporaries_made_from_weights,
     swapping_in_an_average,
     flattening_all_weights,
     adafactor,
@@ -297,6 +393,23 @@ def test_moving_to_the_host_frees_the_device():
     assert torch.npu.memory_allocated() == before and model.weight.is_cpu
     model.to("npu")(torch.ones(512, device="npu")).sum().backward()
     assert calls == [(512, 512)] and model.weight.grad.device.type == "npu"
+
+
+@on_ranks(2, device="npu")
+def test_offloaded_shards_may_be_written_as_soon_as_a_call_returns():
+    plain = nn.Sequential(nn.Linear(WIDTH, 4), nn.Linear(4, 4).bfloat16())
+    model, x = (
+        hsdp(nn.Sequential(*copy.deepcopy(plain)[:1], Net().last), cpu_offload=True, units=nn.Linear),
+        data(0),
+    )
+    with model.unsharded():
+        pass
+    model[0].weight.data.add_(1)
+    torch.autograd.grad(model[0](x.requires_grad_()).sum(), x)
+    model[0].weight.data.add_(1)
+    torch.npu.synchronize()  # which reports a write to memory that a copy was still reading
+    torch.testing.assert_close(full(model[0].weight).cpu(), plain[0].weight.detach() + 2)
+    assert through_a_file(hsdp(plain, cpu_offload=True).state_dict())["1.bias"].dtype is torch.bfloat16
 
 
 @on_ranks(2)
@@ -346,7 +459,7 @@ def test_a_state_dict_from_a_file_loads_only_on_the_rank_that_saved_it(build):
 @on_ranks(2)
 def test_torchs_own_checkpoints_load_into_weights_that_are_still_unsharded(tmp_path):
     plain, model = with_gradients(shard_level=2)
-    dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+    dcp.async_save(model.state_dict(), checkpoint_id=tmp_path).result()
     sgd(model).step()
     with model.no_sync():
         loss_of(model(data(0))).backward()
