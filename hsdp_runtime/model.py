@@ -11,6 +11,7 @@ from .binding.calls import bindings_in
 from .binding.install import SUCCESSOR, successor_of
 from .binding.module import HSDPModule, unsharded
 from .comm.mesh import Topology
+from .params.layout import layout_for
 from .params.param import ShardedParam, find_sharded, local_part
 from .params.placement import cuts_of, part_of
 from .params.tensor import ShardedTensor, check_owner
@@ -28,6 +29,7 @@ __all__ = [
     "cuts_of",
     "find_sharded",
     "lacks_values",
+    "layout_for",
     "local_part",
     "part_of",
     "poison",

@@ -12,7 +12,7 @@ from ..comm.collectives import Communicator
 from ..comm.cpu.gloo import PointToPointCommunicator
 from ..comm.mesh import Topology, current_device
 from ..errors import HSDPError
-from ..params.layout import layout_for
+from ..model import layout_for
 from .peers import is_launched, scoped
 
 
