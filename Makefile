@@ -16,13 +16,16 @@ PIP = $(BIN)/python -m pip --disable-pip-version-check
 # Another TORCH, or another clone that uses the same environment, installs again.
 STAMP := $(VENV)/.hsdp-$(firstword $(shell echo '$(CURDIR) $(TORCH)' | cksum))
 
-.PHONY: train test lint install install-dev
+.PHONY: train test test-slow lint install install-dev
 
 train: install
 	$(BIN)/python examples/train.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
 
 test: install-dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: install-dev
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: install-dev
 	$(BIN)/python -m ruff check .
