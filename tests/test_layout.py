@@ -25,7 +25,7 @@ LAYERS = [
     "plan optim statistics",
     "api checkpoint",
     "init config",
-    "integrations check",
+    "integrations check estimate",
     "__main__ __init__",
 ]
 CORE = {"params", "scheduler", "binding"}
