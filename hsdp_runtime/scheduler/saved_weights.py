@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..compat.autograd import SavedTensorHooks, backward_id, count_modes, internal
-from ..compat.checkpointing import Operator, OperatorMode
+from ..compat.checkpointing import Operator, OperatorMode, never_compile
 from ..compat.tensors import Spec, base_of, local_of, make_dtensor, spec_of, storage_id, version_of
 from ..errors import HSDPError
 from .backward import Call
@@ -56,6 +56,7 @@ class SavedWeightHooks:
             return None
         return group, (tensor.shape, tensor.stride(), tensor.storage_offset())
 
+    @never_compile  # inside a compiled module, the layers that the compiler skips call this hook
     def pack(self, tensor: torch.Tensor) -> Any:
         try:
             may_be_weight = storage_id(tensor) in self._groups or (self._may_cast and tensor.itemsize == 2)
