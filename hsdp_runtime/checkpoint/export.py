@@ -17,7 +17,7 @@ from ..huggingface.weight_files import WEIGHTS
 from ..model import full_tensors, unshard
 from .model_tensors import ModelTensors, listed, on_host
 
-_MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_MODEL_FILE = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -73,7 +73,11 @@ def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -
 
 
 def _write(model: nn.Module, state: dict[str, Any], folder: Path) -> None:
-    if models.is_transformers_model(model) or adapters.is_peft_model(model):
+    if (
+        models.is_transformers_model(model)
+        or models.is_diffusers_model(model)
+        or adapters.is_peft_model(model)
+    ):
         models.write(model, state, folder)
         return
     once: dict[int, str] = {}
@@ -91,7 +95,7 @@ def _publish(draft: Path, folder: Path) -> None:
             continue
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(draft / name, folder / name)
-    # Readers prefer a single file to an index, so weights from an earlier export could hide the new ones.
+    # An earlier export may have used other file names, and its weights could hide the new ones.
     if any(_MODEL_FILE.fullmatch(name.name) for name in written):
         for path in list(folder.iterdir()):
             if _MODEL_FILE.fullmatch(path.name) and Path(path.name) not in written:

@@ -1,6 +1,7 @@
 """Maps a checkpoint's keys to a model's. transformers renames, fuses and splits tensors as it loads."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -8,9 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .models import is_transformers_model
+from .models import is_diffusers_model, is_transformers_model
 
 Read = Callable[[str], torch.Tensor]
+
+#: Heads that a checkpoint may keep among the base model's own tensors.
+_INNER_HEADS = ("pooler", "lm_head")
+#: Speech models use this vector only to mask their input in training, and checkpoints often lack it.
+_OPTIONAL = "masked_spec_embed"
 
 
 class Conversion:
@@ -36,7 +42,7 @@ class KeyMap:
         return [Conversion(key, [key]) for key in keys]
 
     def unexplained(self, missing: list[str], unexpected: list[str]) -> tuple[list[str], list[str]]:
-        """Drop from the `missing` and `unexpected` names those that the model declares harmless."""
+        """Drop from the `missing` and `unexpected` names those that do no harm."""
         return missing, unexpected
 
     def remember(self) -> None:
@@ -44,7 +50,25 @@ class KeyMap:
 
 
 def key_map_for(model: nn.Module, state: dict[str, Any]) -> KeyMap:
+    if is_diffusers_model(model):
+        return _DiffusersKeyMap(model, state)
     return _TransformersKeyMap(model, state) if is_transformers_model(model) else KeyMap(state)
+
+
+class _DiffusersKeyMap(KeyMap):
+    def __init__(self, model: Any, state: dict[str, Any]) -> None:
+        super().__init__(state)
+        self._model = model
+
+    def conversions(self, keys: Iterable[str]) -> list[Conversion]:
+        # It renames the attention weights of early checkpoints in place, and does not look at the values.
+        sources = {key: key for key in keys}
+        self._model._fix_state_dict_keys_on_load(sources)
+        return [Conversion(name, [key]) for name, key in sources.items()]
+
+    def unexplained(self, missing: list[str], unexpected: list[str]) -> tuple[list[str], list[str]]:
+        patterns = self._model._keys_to_ignore_on_load_unexpected or ()
+        return missing, [key for key in unexpected if not any(re.search(each, key) for each in patterns)]
 
 
 class _TransformersKeyMap(KeyMap):
@@ -54,6 +78,8 @@ class _TransformersKeyMap(KeyMap):
         super().__init__(state)
         self._model = model
         self._rules = get_model_conversion_mapping(model)
+        #: Whether the checkpoint keeps the base model under its prefix, so that all beside it is a head.
+        self._has_prefix = False
 
     def conversions(self, keys: Iterable[str]) -> list[Conversion]:
         from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
@@ -65,6 +91,7 @@ class _TransformersKeyMap(KeyMap):
         plain: list[Conversion] = []
         fused: dict[str, _Fusion] = {}
         for key in sorted(keys, key=dot_natural_key):  # expert 10 after expert 9
+            self._has_prefix |= key.startswith(f"{prefix}.")
             name, pattern = rename_source_key(key, renamings, converters, prefix, state)
             if name not in state and key in state:  # saved under the model's own names
                 name, pattern = key, None
@@ -86,7 +113,21 @@ class _TransformersKeyMap(KeyMap):
             },
         )
         model._adjust_missing_and_unexpected_keys(left)
-        return sorted(left.missing_keys), sorted(left.unexpected_keys)
+        return (
+            sorted(key for key in left.missing_keys if key.rpartition(".")[2] != _OPTIONAL),
+            sorted(key for key in left.unexpected_keys if not self._is_absent_head(key)),
+        )
+
+    def _is_absent_head(self, key: str) -> bool:
+        """Whether `key` belongs to a head that the model was built without."""
+        prefix = f"{self._model.base_model_prefix}."
+        owner = key.removeprefix(prefix).rpartition(".")[0]
+        if owner and any(name.removeprefix(prefix).startswith(f"{owner}.") for name in self._state):
+            return False  # the model has this module, in another form
+        if owner.partition(".")[0] in _INNER_HEADS:
+            return True
+        is_beside_base = self._has_prefix and not key.startswith(prefix)
+        return is_beside_base and (bool(owner) or self._model.base_model is self._model)
 
     def remember(self) -> None:
         if all(hasattr(rule, "was_used") for rule in self._rules):  # early releases revert every rule

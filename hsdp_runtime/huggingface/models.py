@@ -1,8 +1,10 @@
-"""How a transformers model is initialised and saved."""
+"""How a model of transformers or diffusers is initialised and saved."""
 
 import copy
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
+
+from ..errors import HSDPError
 
 _LARGEST_CONSTANT = 2**20  # elements
 
@@ -23,6 +27,10 @@ def is_transformers_model(module: nn.Module) -> bool:
     return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_diffusers_model(module: nn.Module) -> bool:
+    return is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
+
+
 def initialise_module(module: nn.Module, ancestors: tuple[nn.Module, ...]) -> None:
     """Run `_init_weights` on `module`, from the nearest transformers model among it and its `ancestors`."""
     owner: Any = next(filter(is_transformers_model, (module, *reversed(ancestors))), None)
@@ -31,15 +39,16 @@ def initialise_module(module: nn.Module, ancestors: tuple[nn.Module, ...]) -> No
 
 
 def constructor_values(model: Any) -> dict[tuple[nn.Module, str], torch.Tensor]:
-    """Values that only a constructor sets, such as CLIP's temperature.
+    """Values that only a constructor sets, such as CLIP's temperature or a table of positions.
 
     They are taken from a second instance of the model, which is built without memory for its weights.
     """
-    if not is_transformers_model(model):
+    if not (is_transformers_model(model) or is_diffusers_model(model)):
         return {key: value for child in model.children() for key, value in constructor_values(child).items()}
     try:
         with _EmptyOnMeta(), register_module_parameter_registration_hook(_drop_if_large):
-            instance = type(model)(copy.deepcopy(model.config))
+            config = copy.deepcopy(model.config)
+            instance = model.from_config(config) if is_diffusers_model(model) else type(model)(config)
     except Exception:
         # The constructor may need more than a config. The caller reports what stays uninitialised.
         return {}
@@ -47,9 +56,27 @@ def constructor_values(model: Any) -> dict[tuple[nn.Module, str], torch.Tensor]:
     return {
         (modules[path], name): value
         for path, module in instance.named_modules()
-        for name, value in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        if path in modules and not value.is_meta
+        for name, value in (
+            *module.named_parameters(recurse=False),
+            *module.named_buffers(recurse=False),
+            *vars(module).items(),
+        )
+        if path in modules and isinstance(value, torch.Tensor) and not value.is_meta
     }
+
+
+def fill_plain_attributes(model: nn.Module) -> None:
+    """Compute the constants that a model keeps outside its buffers, such as Qwen-Image's rotary table."""
+    places = [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if type(value) is torch.Tensor and value.is_meta
+    ]
+    with torch.random.fork_rng(devices=[]):
+        constants = constructor_values(model) if places else {}
+    for module, name in filter(constants.__contains__, places):
+        vars(module)[name] = constants[module, name]
 
 
 class _EmptyOnMeta(TorchFunctionMode):
@@ -83,11 +110,35 @@ def note_origin(model: Any, name: str, generation_config: Any) -> None:
 
 
 def write(model: Any, state: dict[str, Any], folder: Path) -> None:
-    """Have a transformers or PEFT model save `state`, from this process alone."""
-    if is_transformers_model(model):
-        # It would otherwise write on the job's first rank only, which need not be in the mesh.
-        vars(model)["should_save_on_this_rank"] = lambda is_main_process: is_main_process
-    try:
+    """Have a model of transformers, diffusers or PEFT save `state`, from this process alone."""
+    if is_diffusers_model(model):
+        # Its methods take no state as an argument.
+        with _overriding(model, state_dict=lambda: copy.copy(state)):
+            if getattr(model, "_hf_peft_config_loaded", False):
+                model.save_lora_adapter(str(folder), _only_adapter(model))
+            else:
+                model.save_pretrained(str(folder))
+        return
+    # transformers would write on the job's first rank only, which need not be in the mesh.
+    with _overriding(model, should_save_on_this_rank=lambda is_main_process: is_main_process):
         model.save_pretrained(str(folder), state_dict=copy.copy(state))
+
+
+def _only_adapter(model: Any) -> str:
+    name, *others = model.peft_config
+    if others:
+        raise HSDPError(
+            f"diffusers' file holds one adapter, but this model has {list(model.peft_config)}. "
+            "Take their weights from full_state_dict()."
+        )
+    return name
+
+
+@contextmanager
+def _overriding(model: nn.Module, **methods: Any) -> Iterator[None]:
+    vars(model).update(methods)
+    try:
+        yield
     finally:
-        vars(model).pop("should_save_on_this_rank", None)
+        for name in methods:
+            del vars(model)[name]

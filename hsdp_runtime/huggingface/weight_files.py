@@ -11,24 +11,42 @@ from safetensors import SafetensorError, safe_open
 from ..errors import HSDPError
 
 WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 ADAPTER = "adapter_model.safetensors"
+#: Where a checkpoint starts. transformers prefers a single file to an index, and diffusers the reverse.
+_MAIN_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+)
 
 
 class WeightFiles:
     """Opening one checks every file's header and length, but reads no weights."""
 
-    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None) -> None:
+    def __init__(
+        self,
+        name_or_folder: str | os.PathLike[str],
+        revision: str | None,
+        subfolder: str = "",
+        variant: str | None = None,
+    ) -> None:
         if not isinstance(name_or_folder, str | os.PathLike):
             raise HSDPError(f"Pass a folder or the name of a model on the hub, not {name_or_folder!r}.")
         self.name = os.fspath(name_or_folder)
         path = Path(self.name).expanduser()
+        find = _on_disk(path) if path.exists() else _on_hub(self.name, revision)
         #: The path of a file that lies beside the weights, if there is one.
-        self.find = _on_disk(path) if path.exists() else _on_hub(self.name, revision)
+        self.find: Callable[[str], Path | None] = lambda name: find(Path(subfolder, name).as_posix())
         #: Each tensor's shape and dtype, as a meta tensor.
         self.meta_tensors: dict[str, torch.Tensor] = {}
         self._paths: dict[str, Path] = {}
-        main = path if path.is_file() else next(filter(None, map(self.find, (WEIGHTS, INDEX, ADAPTER))), None)
+        names = [*(_with_variant(name, variant) for name in _MAIN_FILES), ADAPTER]
+        main = path if path.is_file() else next(filter(None, map(self.find, names)), None)
+        if main is None and not subfolder and self.find("model_index.json"):
+            raise HSDPError(
+                f"'{self.name}' is a diffusers pipeline. Name one of its models, such as subfolder='unet'."
+            )
         if main is None and not path.exists():
             raise HSDPError(
                 f"'{self.name}' is not a folder, and no safetensors weights of that name were found on the "
@@ -36,12 +54,12 @@ class WeightFiles:
             )
         if main is None:
             raise HSDPError(
-                f"'{self.name}' has no {WEIGHTS}, {INDEX} or {ADAPTER}. Only safetensors are read: "
+                f"'{Path(self.name, subfolder)}' has none of {', '.join(names)}. Only safetensors are read: "
                 "convert other formats with from_pretrained() and save_pretrained(), and use load() for "
                 "what save() wrote."
             )
         self.holds_adapter = main.name == ADAPTER
-        if main.name.endswith(".index.json"):
+        if main.suffix == ".json":
             self._open_index(main)
         else:
             self._open(main, None)
@@ -75,6 +93,11 @@ class WeightFiles:
         """A memory-mapped tensor. Only the rows that are used get read, and they are freed with it."""
         with safe_open(self._paths[key], "pt") as file:
             return file.get_tensor(key)
+
+
+def _with_variant(name: str, variant: str | None) -> str:
+    stem, _, suffix = name.rpartition(".")
+    return f"{stem}.{variant}.{suffix}" if variant else name
 
 
 def _on_disk(path: Path) -> Callable[[str], Path | None]:

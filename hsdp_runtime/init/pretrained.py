@@ -1,5 +1,6 @@
 """`load_pretrained()`: check a checkpoint against the model, then let each rank read its own rows."""
 
+import logging
 import os
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -22,16 +23,19 @@ def load_pretrained(
     *,
     ignore: str | Iterable[str] = (),
     revision: str | None = None,
+    subfolder: str = "",
+    variant: str | None = None,
 ) -> None:
     """Fill `model` from safetensors in a folder or on the hub. Call it on all ranks.
 
-    A tensor that only one side has is an error, unless a pattern in `ignore`, such as "classifier.*",
-    matches its name. Whatever is then still without values is initialised as by `init_weights()`.
+    Heads that the model lacks are skipped. Any other tensor that only one side has is an error, unless the
+    model declares it optional or a pattern in `ignore`, such as "classifier.*", matches its name. Whatever
+    is then still without values is initialised as by `init_weights()`.
     """
     tensors = ModelTensors(model, "load_pretrained()")
     with tensors.ranks.fail_together():
         tensors.require_shards()
-        files = WeightFiles(name_or_folder, revision)
+        files = WeightFiles(name_or_folder, revision, subfolder, variant)
         match = _Match(tensors, files, [ignore] if isinstance(ignore, str) else list(ignore))
         # An adapter's file has no base weights, so an uninitialised base model must stay uninitialised.
         rest = [
@@ -57,6 +61,9 @@ def load_pretrained(
     if not files.holds_adapter:
         match.key_map.remember()
         models.note_origin(match.base, files.name, generation)
+        models.fill_plain_attributes(tensors.model)
+    if match.notice and tensors.is_first:
+        logging.getLogger("hsdp_runtime").warning("load_pretrained() from '%s' %s.", files.name, match.notice)
 
 
 class _Match:
@@ -88,6 +95,10 @@ class _Match:
             if entry not in self.sources and name not in self._names and not self._ignores(name)
         ]
         self._check_names(*self.key_map.unexplained(missing, unexpected))
+        notes = [f"skipped {listed(unexpected)}, which the model has no use for"] if unexpected else []
+        notes += [f"found no values for the optional {listed(missing)}"] if missing else []
+        #: The harmless differences between the checkpoint and the model, in words.
+        self.notice = ", and ".join(notes)
 
     def _ignores(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self._ignore)

@@ -35,6 +35,7 @@ def init_weights(
             raise HSDPError("It fills what was built on the meta device, but all of this model has values.")
     initialise(tensors, uninitialised, seed, init)
     tensors.commit(uninitialised)
+    models.fill_plain_attributes(tensors.model)
 
 
 def initialise(
