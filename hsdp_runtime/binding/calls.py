@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ..compat.autograd import in_backward
-from ..compat.compiler import frame_compiler, skip_when_compiling
+from ..compat.compiler import LikeModuleCall, frame_compiler, skip_when_compiling
 from ..compat.modules import CALL, COMPILED_CALL, show_call_to_compiler, without_compile_wrapper
 from ..scheduler.backward import Call
 from ..scheduler.scheduler import HSDPScheduler
@@ -72,8 +72,11 @@ def _enter(
     return frame
 
 
-class CallWrapper:
+class CallWrapper(LikeModuleCall):
     """It takes the place of a module's call, in the module's `__dict__`."""
+
+    # `module.compile()` wraps this object in a function, which would get a copy of its `__dict__`.
+    __slots__ = ("_forward", "_module", "_watch", "binding", "is_member", "wrapped")
 
     def __init__(
         self,
@@ -125,8 +128,12 @@ def _after(frame: _Frame, output: Any) -> None:
     frame.close(output)
 
 
-skip_when_compiling(_run)
-skip_when_compiling(CallWrapper.__call__)
+_BREAKS_THE_GRAPH = (
+    "hsdp() gathers weights around this call, so no graph can span it. With fullgraph=True, compile each "
+    "block rather than a module that holds several units. Wrap torch's own layers before hsdp()."
+)
+skip_when_compiling(_run, _BREAKS_THE_GRAPH)
+skip_when_compiling(CallWrapper.__call__, _BREAKS_THE_GRAPH)
 
 
 def wrap_method(method: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -147,7 +154,7 @@ def wrap_method(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return _run(open_call, args, kwargs)
 
-    skip_when_compiling(wrapped)
+    skip_when_compiling(wrapped, _BREAKS_THE_GRAPH)
     return wrapped
 
 

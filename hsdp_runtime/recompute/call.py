@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..compat.autograd import SavedTensorHooks, enclosing_saved_tensor_hooks
 from ..compat.checkpointing import FunctionMode, has_compiled, is_weight, never_compile, storages, tensors_in
+from ..compat.compiler import Compiler, is_compiled
 from .hooks import Packed, SavedTensors
 from .layer import Layer
 from .saved import ByteCounter, Saved
@@ -28,7 +29,7 @@ class PlainCall(LayerCall):
         super().__init__(layer.state, "none")
         self.layer = layer
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs = [storage for tensor in tensors_in((args, kwargs)) for storage in storages(tensor)]
         shared = self.layer.tracker.shared(inputs)
         counter = ByteCounter([*shared, *_state_storages(self.layer.module)])
@@ -40,7 +41,7 @@ class PlainCall(LayerCall):
             return Saved(tensor, hooks)
 
         with saved_tensors_hooks(pack, self._unpack):
-            output = self.layer.forward(*args, **kwargs)
+            output = self.layer.forward(compiler, args, kwargs)
         self.held_bytes, self.backward_done = counter.bytes, False
         self.inputs.update(storage for storage in inputs if storage in counter.seen)
         return output
@@ -72,8 +73,8 @@ class CheckpointedCall(LayerCall):
         # point: later operators are never replayed, so they cost nothing and their outputs are not kept.
         self.needed_results = self.needed_flops = self.needed_unsaved_flops = 0
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        layer = self.layer
+    def run(self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        layer, self.compiler = self.layer, compiler
         self.hooks = enclosing_saved_tensor_hooks()
         self.snapshot = Snapshot(layer.module, layer.write_history, args, kwargs)
         if self.measure or self.choice == "selective":
@@ -173,7 +174,7 @@ class CheckpointedCall(LayerCall):
                 partial(self._unpack, self.saved_tensors, checkpoint_hooks),
             )
         with hooks, self.recorder or nullcontext(), mode:
-            return self.layer.forward(*args, **kwargs)
+            return self.layer.forward(self.compiler, args, kwargs)
 
     @never_compile  # a compiled submodule calls this hook
     def _pack(self, saved: SavedTensors, checkpoint_hooks: SavedTensorHooks, tensor: torch.Tensor) -> Packed:
@@ -200,6 +201,10 @@ class CheckpointedCall(LayerCall):
     def _replay(self) -> None:
         self.layer.count_replay()
         self.note_backward()
+        if self.compiler or is_compiled(self.layer.instance_forward):
+            # The compiler's guards look for the weights where forward found them. A sharded unit puts them
+            # back there when one of them is read.
+            next(self.layer.module.parameters(), None)
         with ExitStack() as stack:
             if self.backward_done:
                 stack.callback(self._drop_results)
@@ -219,7 +224,7 @@ class CheckpointedCall(LayerCall):
             if self.saved_tensors is not None:
                 pack = partial(self.saved_tensors.pack_in_replay, _checkpoint_hooks(), detach)
                 stack.enter_context(saved_tensors_hooks(pack, lambda tensor: tensor))
-            self.layer.forward(*args, **kwargs)
+            self.layer.forward(self.compiler, args, kwargs)
             if self.saved_tensors is not None:
                 self.saved_tensors.check_replay_is_complete()
 

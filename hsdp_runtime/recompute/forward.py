@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..compat.autograd import in_backward
 from ..compat.checkpointing import call_with_side_effects
+from ..compat.compiler import Compiler, call_with_compiler, frame_compiler, skip_when_compiling
 from ..compat.modules import CALL
 from .call import CheckpointedCall, PlainCall
 from .context_fn import selective_contexts
@@ -53,7 +53,8 @@ def layer_of(module: nn.Module) -> Layer | None:
 
 
 def install_forward(layer: Layer) -> None:
-    vars(layer.module)["forward"] = CheckpointedForward(layer)
+    is_traceable = layer.budget is None and not layer.config.swap_inputs
+    vars(layer.module)["forward"] = (CheckpointedForward if is_traceable else UntracedForward)(layer)
 
 
 def restore_forward(layer: Layer) -> None:
@@ -71,17 +72,14 @@ class CheckpointedForward:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The module's own forward, under the name that `inspect.signature` follows."""
-        module = self.layer.module
-        return self.layer.instance_forward or MethodType(type(module).forward, module)
+        return self.layer.bound_forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.layer.original_forward(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            return self._eager(args, kwargs)
-        if self.layer.budget is None and not self.layer.config.swap_inputs:
+        if torch.compiler.is_compiling():
             return self._traced(args, kwargs)
-        return self._uncompiled(args, kwargs)
+        return self._eager(None, args, kwargs)
 
     def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Under `torch.compile` the compiler saves and replays, so nothing is measured."""
@@ -99,25 +97,16 @@ class CheckpointedForward:
         return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts)
 
     @torch.compiler.disable
-    def _uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        warnings.warn(
-            'Layers under mode "auto" or swap_inputs run uncompiled, because a compiled graph hides what it '
-            'saves. Compile the modules inside them, or use mode "full" or "selective".',
-            stacklevel=2,
-        )
-        return self._eager(args, kwargs)
-
-    @torch.compiler.disable
-    def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _eager(self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layer = self.layer
         replayed_from_outside = in_backward()
         layer.state.inside_checkpoint |= replayed_from_outside
         if layer.hf_flags.is_on_outside():
             layer.state.choice = "full"
             layer.state.recomputes += replayed_from_outside
-            return layer.original_forward(*args, **kwargs)
+            return call_with_compiler(compiler, layer.bound_forward, *args, **kwargs)
         call = self._start_call(args, kwargs)
-        output = call.run(args, kwargs)
+        output = call.run(compiler, args, kwargs)
         if not replayed_from_outside:
             layer.tracker.add(call)
             if layer.budget is not None:
@@ -144,3 +133,18 @@ class CheckpointedForward:
         inner = (module for module in layer.module.modules() if module is not layer.module)
         layer.state.communicates |= any(CALL in vars(module) for module in inner)
         return CheckpointedCall(layer, "full", measure=True)
+
+
+class UntracedForward(CheckpointedForward):
+    """For layers that measure or swap, which a graph cannot do. Their graph lies inside the checkpoint."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.layer.original_forward(*args, **kwargs)
+        return self._eager(frame_compiler(), args, kwargs)
+
+
+skip_when_compiling(
+    UntracedForward.__call__,
+    'No graph can span a layer under mode "auto" or swap_inputs. With fullgraph=True, use layer.compile().',
+)

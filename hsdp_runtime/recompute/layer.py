@@ -1,10 +1,13 @@
 """A layer under activation checkpointing, and what all of its calls share."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
+from ..compat.checkpointing import Arguments, Keywords
+from ..compat.compiler import Compiler, call_with_compiler
 from .budget import Budget
 from .config import ActivationCheckpointConfig
 from .huggingface import GradientCheckpointingFlags
@@ -41,10 +44,15 @@ class Layer:
             return self.instance_forward(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def bound_forward(self) -> Callable[..., Any]:
+        """`original_forward` with no frame of ours around it."""
+        return self.instance_forward or MethodType(type(self.module).forward, self.module)
+
+    def forward(self, compiler: Compiler, args: Arguments, kwargs: Keywords) -> Any:
         """Run the original forward with Hugging Face's checkpointing off, so that nothing replays twice."""
         with self.hf_flags.suspended():
-            return self.original_forward(*args, **kwargs)
+            return call_with_compiler(compiler, self.bound_forward, *args, **kwargs)
 
     def count_replay(self) -> None:
         self.state.recomputes += 1

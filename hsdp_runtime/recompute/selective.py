@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from ..compat import checkpointing as compat
 from ..compat.checkpointing import Arguments, Keywords, Operator, OperatorMode, storages, tensors_in
+from ..compat.compiler import in_generated_code
 from ..errors import HSDPError
 from .functions import NEVER_SAVED, are_plain, linear_signature
 from .operators import Traits, count_flops, left_factor, traits_of
@@ -119,6 +120,7 @@ class Recorder(_SelectiveMode):
         elif traits.is_wait:
             for watched in self.guard.find(args):
                 watched.in_flight = False
+            self._copy_if_compiled(args)
         if self.measure:
             flops = count_flops(op, args, output)
             self.flops += flops
@@ -155,7 +157,14 @@ class Recorder(_SelectiveMode):
             return False
         result = _Result(traits, args, output, swap=decision is CheckpointPolicy.MUST_SWAP)
         self._keep(key, result, in_flight=traits.is_collective)
+        if not traits.is_collective:
+            self._copy_if_compiled(output)
         return True
+
+    def _copy_if_compiled(self, outputs: Any) -> None:
+        """Compiled code reuses the memory of an output once it has read it, and the guard cannot see that."""
+        if compat.has_compiled() and in_generated_code():
+            self.guard.before_write(outputs)
 
     def _keep(self, key: tuple[Hashable, int], result: _Result, in_flight: bool = False) -> None:
         self.recording.results[key] = result

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from ranks import run_ranks
 from recompute_models import (
     MODELS,
     MODES,
@@ -278,11 +279,29 @@ def test_compiled_submodules_are_not_compiled_again_for_the_replay(mode):
 
 
 @pytest.mark.parametrize("mode", ["swap", "auto"])
-def test_compiled_blocks_that_must_be_measured_run_eagerly(mode):
+def test_blocks_that_measure_or_swap_are_compiled_inside_their_checkpoint(mode):
     torch.compiler.reset()
-    model, plain = prepared(mode)
+    model, plain = prepared(mode, Decoder(2, lambda: Block(dropout=0)))
+    backend = CompileCounterWithBackend("eager")
     for layer in model.layers:
-        layer.compile(backend="eager")
-    with pytest.warns(UserWarning, match="run uncompiled"):
+        layer.compile(backend=backend, fullgraph=True)
+    train_both(model, plain, steps=3)
+    assert backend.frame_count == 1 and all(recomputes(model))
+
+
+@pytest.mark.slow
+def test_saved_outputs_survive_inductors_reuse_of_their_memory():
+    class Sorting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(16, 16))
+
+        def forward(self, x):
+            return (x.topk(16).values * 2 + 1) @ self.weight  # computed in the memory of `values`
+
+    def check():
+        model, plain = prepared("selective", Decoder(1, lambda: nn.Sequential(Sorting(), nn.Tanh())))
+        model.layers[0][0].compile(fullgraph=True)
         train_both(model, plain)
-    assert all(recomputes(model))
+
+    run_ranks(check, 1, limit=600)  # Inductor starts threads, after which this process could not fork ranks
