@@ -29,7 +29,7 @@ from .scheduler.coordinator import coordinator_of
 from .scheduler.residency import Unit
 from .scheduler.runtime import Runtime
 from .scheduler.scheduler import HSDPScheduler
-from .selection import Units
+from .selection import ParamMeshes, Units
 from .sizes import parse_bytes
 
 
@@ -40,6 +40,7 @@ def hsdp(
     *,
     units: Units = "auto",
     ignored_params: Iterable[nn.Parameter] | None = None,
+    param_meshes: ParamMeshes | None = None,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     cast_inputs: bool = True,
@@ -70,7 +71,7 @@ def hsdp(
             parse_bytes(keep_gathered, "keep_gathered", allow_zero=True),
             ignored_params is not None,
         )
-        plan = Plan(module, units, ignored_params, topology, options)
+        plan = Plan(module, units, ignored_params, param_meshes, topology, options)
         check_names_are_free(module)
         checkpointing = plan_checkpointing(module, activation_checkpoint)
     except Exception as error:
@@ -82,20 +83,20 @@ def hsdp(
         [recompute.mode, recompute.memory_budget, *checkpointing.chosen]
     )
     on_meta = _agree(topology, facts | plan.describe(), plan.on_meta())
+    meshes = {None: topology} | {each: topology if each == mesh else Topology(each) for each in plan.meshes}
 
     checkpointing.apply(agree=coordinator_of(topology.channel).maximum)
-    _shard(plan, on_meta, topology, options)
+    _shard(plan, on_meta, meshes, options)
     module.__class__ = sharded_class(cast(type, type(module)))
     guard_optimizers()
     return cast(HSDPModule, module)
 
 
 def _agree(topology: Topology, facts: dict[str, str], on_meta: list[str]) -> set[str]:
-    """Raise unless all ranks have the same `facts`. Returns the tensors for which rank 0 has no values."""
+    """Raise unless all ranks have the same `facts`. Returns the tensors that have no values."""
     channel = topology.channel
-    is_first = dist.get_rank() == topology.first_rank
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-    reports = channel.share({"digest": digest, "any_meta": is_first and bool(on_meta)})
+    reports = channel.share({"digest": digest, "any_meta": bool(on_meta)})
     for rank, report in zip(channel.ranks, reports, strict=True):
         if "error" in report:
             raise HSDPError(f"hsdp() failed on rank {rank}: {report['error']}")
@@ -104,7 +105,7 @@ def _agree(topology: Topology, facts: dict[str, str], on_meta: list[str]) -> set
         raise HSDPError(_difference(channel, facts, digests))
     if not any(report["any_meta"] for report in reports):
         return set()
-    return {name for names in channel.share(on_meta if is_first else []) for name in names}
+    return {name for names in channel.share(on_meta) for name in names}
 
 
 def _difference(channel: HostChannel, facts: dict[str, str], digests: list[str]) -> str:
@@ -121,8 +122,11 @@ def _difference(channel: HostChannel, facts: dict[str, str], digests: list[str])
     return f"The ranks differ: {what}. Build the same model and pass the same options on every rank."
 
 
-def _shard(plan: Plan, on_meta: set[str], topology: Topology, options: Options) -> None:
+def _shard(
+    plan: Plan, on_meta: set[str], meshes: dict[DeviceMesh | None, Topology], options: Options
+) -> None:
     """Move the model to the device one unit at a time, and give all its units one runtime."""
+    topology = meshes[None]
     coordinator = coordinator_of(topology.channel)
     runtime = Runtime(coordinator, BufferPool(topology.accelerator))
     earlier: dict[HSDPScheduler, list[str]] = {}
@@ -131,8 +135,10 @@ def _shard(plan: Plan, on_meta: set[str], topology: Topology, options: Options) 
             earlier.setdefault(wrapper.binding.scheduler, []).append(name)
     for scheduler, names in earlier.items():
         scheduler.move_to(runtime, "+".join(names))
-    sizes = (local_part(param.original).nbytes for unit in plan.units for param in unit.params)
-    runtime.pool.pinned.expect(sum(sizes) // topology.shard.size)
+    planned_params = (param for unit in plan.units for param in unit.params)
+    runtime.pool.pinned.expect(
+        sum(local_part(param.original).nbytes // meshes[param.mesh].shard.size for param in planned_params)
+    )
     rounding = RoundingWatch()
     bindings: dict[UnitPlan, UnitBinding] = {}
     for planned in plan.units:
@@ -140,6 +146,7 @@ def _shard(plan: Plan, on_meta: set[str], topology: Topology, options: Options) 
             ShardedParam(
                 each.name,
                 each.original,
+                meshes[each.mesh],
                 topology,
                 each.param_dtype(options),
                 options.cpu_offload,

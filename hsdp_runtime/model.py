@@ -13,7 +13,7 @@ from .binding.module import HSDPModule, unsharded
 from .comm.mesh import Topology
 from .params.layout import layout_for
 from .params.param import ShardedParam, find_sharded, local_part
-from .params.placement import cuts_of, part_of
+from .params.placement import box_of, cuts_of, part_of
 from .params.tensor import ShardedTensor, check_owner
 from .params.uninitialised import lacks_values, poison
 from .params.unsharded import UnshardedParameter
@@ -25,6 +25,7 @@ __all__ = [
     "HSDPModule",
     "ShardedParam",
     "ShardedTensor",
+    "box_of",
     "check_owner",
     "cuts_of",
     "find_sharded",

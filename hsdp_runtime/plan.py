@@ -6,20 +6,22 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .binding.calls import wrapper_of
 from .binding.install import successor_of
 from .comm.mesh import Topology
 from .compat.modules import buffer_table, child_table, parameter_table
-from .compat.tensors import torch_misplaces_rows
 from .errors import HSDPError
 from .options import Options, ShardLevel
+from .params.checks import find_problem
 from .params.format import compute_dtype
-from .params.param import find_sharded, local_part, sharded_spec
+from .params.param import find_sharded, local_part
 from .scheduler.residency import Traits
-from .selection import Members, choose_units
+from .selection import Members, choose_meshes, choose_units
 
 
 @dataclass
@@ -28,6 +30,8 @@ class ParamPlan:
     original: nn.Parameter
     #: Each module that has the parameter, with its name for it.
     holders: list[tuple[nn.Module, str]] = field(default_factory=list)
+    #: From `param_meshes`.
+    mesh: DeviceMesh | None = None
 
     def param_dtype(self, options: Options) -> torch.dtype | None:
         """Batch norm needs its weights in the dtype of its running statistics, and buffers are not cast."""
@@ -56,7 +60,7 @@ Chain = tuple[UnitPlan, ...]
 
 class Plan:
     def __init__(
-        self, model: nn.Module, units: Any, ignored: Any, topology: Topology, options: Options
+        self, model: nn.Module, units: Any, ignored: Any, meshes: Any, topology: Topology, options: Options
     ) -> None:
         if not isinstance(model, nn.Module):
             raise HSDPError(f"hsdp() takes an nn.Module, not {type(model).__name__}.")
@@ -66,7 +70,7 @@ class Plan:
                 "Call hsdp() once for each module, children first."
             )
         self.names = {module: name for name, module in model.named_modules()}
-        self._options = options
+        self._options, self._topology = options, topology
         self.units = [UnitPlan(type(model).__name__, (model,))] + [
             UnitPlan("+".join(self.names[member] for member in members), members)
             for members in choose_units(model, units, self.names)
@@ -80,8 +84,14 @@ class Plan:
         self.tied_to_earlier: list[ParamPlan] = []
         self._assign_owners(_ignored_ids(ignored, model))
         originals = [param for unit in self.units for param in unit.params]
+        candidates = {id(param.original) for param in originals}
+        chosen = {} if meshes is None else choose_meshes(model, meshes, candidates)
         for param in originals:
-            _check_parameter(param, topology)
+            param.mesh = chosen.get(id(param.original))
+            if problem := find_problem(param.original, topology.mesh, param.mesh):
+                raise HSDPError(f"Parameter '{param.name}' {problem}.")
+        #: The distinct meshes of `param_meshes`, in an order that is equal on all ranks.
+        self.meshes = list(dict.fromkeys(param.mesh for param in originals if param.mesh is not None))
         _check_no_overlap(originals)
         self._kept = self._keep_gathered()
 
@@ -148,6 +158,7 @@ class Plan:
             facts[f"unit '{unit.name}'"] = "present"
             for param in unit.params:
                 state = "trainable" if param.original.requires_grad else "frozen"
+                state += "" if param.mesh is None else f", on a mesh of shape {list(param.mesh.shape)}"
                 facts[f"parameter '{param.name}'"] = (
                     f"{_kind(param.original)}, {state}, in unit '{unit.name}'"
                 )
@@ -161,8 +172,12 @@ class Plan:
         }
 
     def on_meta(self) -> list[str]:
-        tensors = {param.name: param.original for unit in self.units for param in unit.params}
-        return [name for name, tensor in (tensors | self._buffers()).items() if tensor.is_meta]
+        """The tensors whose values the others take from this rank, though it has none."""
+        is_first = dist.get_rank() == self._topology.first_rank
+        leads = {None: is_first} | {mesh: not any(mesh.get_coordinate() or ()) for mesh in self.meshes}
+        tensors = {p.name: p.original for unit in self.units for p in unit.params if leads[p.mesh]}
+        buffers = self._buffers() if is_first else {}
+        return [name for name, tensor in (tensors | buffers).items() if tensor.is_meta]
 
 
 def _ignored_ids(ignored: Any, model: nn.Module) -> set[int]:
@@ -190,38 +205,6 @@ def _kind(tensor: torch.Tensor) -> str:
 
 def _common(first: Chain, second: Chain) -> Chain:
     return tuple(unit for unit in first if unit in second)
-
-
-def _check_parameter(param: ParamPlan, topology: Topology) -> None:
-    original, problem = param.original, None
-    if nn.parameter.is_lazy(original):
-        problem = "is lazy and has no shape yet. Run one forward before hsdp()"
-    elif original.layout != torch.strided or not (type(original) is DTensor or _is_plain(original)):
-        problem = f"is a {type(original).__name__} with layout {original.layout}, not a plain dense tensor. "
-        problem += "Register it as a buffer or pass it in ignored_params, so that it stays whole"
-    elif original.grad is not None:
-        problem = (
-            "already has a gradient, which sharding would lose. Step, or call zero_grad(), before hsdp()"
-        )
-    elif isinstance(original, DTensor):
-        try:
-            if torch_misplaces_rows(sharded_spec(original, topology)):
-                problem = (
-                    f"has {len(original)} rows, which tensor and data parallelism split unevenly. torch "
-                    f"{torch.__version__} gathers those in the wrong order: pad them, or upgrade torch"
-                )
-        except (RuntimeError, AssertionError, KeyError, TypeError):
-            problem = (
-                f"is a DTensor on {original.device_mesh}, which cannot be combined with {topology.mesh}. "
-                "Take both as different slices of one mesh with named dimensions"
-            )
-    if problem:
-        raise HSDPError(f"Parameter '{param.name}' {problem}.")
-
-
-def _is_plain(param: torch.Tensor) -> bool:
-    kind = type(param)
-    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not param.is_quantized
 
 
 def _check_no_overlap(params: list[ParamPlan]) -> None:

@@ -1,10 +1,12 @@
-"""Which modules make up each unit: the `units` argument of `hsdp()`."""
+"""What the arguments of `hsdp()` pick from a model: `units` and `param_meshes`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from .binding.calls import wrapper_of
 from .discovery import find_layers, find_vocabulary_layers
@@ -12,6 +14,7 @@ from .errors import HSDPError
 
 Selector = nn.Module | type[nn.Module] | Callable[[nn.Module], bool]
 Units = str | Selector | Iterable[Selector | Iterable[Selector]]
+ParamMeshes = Mapping[Any, DeviceMesh]
 #: The modules of one unit.
 Members = tuple[nn.Module, ...]
 
@@ -81,3 +84,44 @@ def _check_groups(units: list[Members], names: dict[nn.Module, str]) -> None:
                     f"units groups '{names[inner]}' with '{names[outer] or type(outer).__name__}', which "
                     "holds it. Group only modules that lie side by side."
                 )
+
+
+def choose_meshes(model: nn.Module, param_meshes: Any, candidates: set[int]) -> dict[int, DeviceMesh]:
+    """The mesh of each parameter that has one of its own. Parameters are given by their ids."""
+    if not isinstance(param_meshes, Mapping):
+        raise HSDPError(
+            'param_meshes must be a dict such as {"*.experts": expert_mesh}, '
+            f"not a {type(param_meshes).__name__}."
+        )
+    chosen: dict[int, DeviceMesh] = {}
+    for key, mesh in param_meshes.items():
+        label = f"{key!r:.200}" if isinstance(key, str) else getattr(key, "__name__", type(key).__name__)
+        if not isinstance(mesh, DeviceMesh):
+            raise HSDPError(f"param_meshes must give {label} a DeviceMesh, not {type(mesh).__name__}.")
+        matches = {name: id(param) for name, param in _params_under(model, key) if id(param) in candidates}
+        if not matches:
+            raise HSDPError(
+                f"param_meshes: {label} matches no parameter that this hsdp() shards. A pattern must match a "
+                'whole name from named_modules() or named_parameters(), as "*.experts" does.'
+            )
+        for name, param in matches.items():
+            if chosen.setdefault(param, mesh) != mesh:
+                raise HSDPError(f"param_meshes gives '{name}' two different meshes. Match it once.")
+    return chosen
+
+
+def _params_under(model: nn.Module, key: Any) -> list[tuple[str, nn.Parameter]]:
+    if not isinstance(key, str | type | nn.Module | nn.Parameter):
+        raise HSDPError(f"param_meshes takes name patterns, modules or classes, not {key!r:.80}.")
+    if isinstance(key, str) and len(key) > 1000:  # fnmatch can take minutes over such a pattern
+        return []
+
+    def matches(name: str, value: object) -> bool:
+        if isinstance(key, str):  # "*.experts" also finds the model's own `experts`
+            return fnmatchcase(name, key) or (bool(name) and fnmatchcase(f".{name}", key))
+        return isinstance(value, key) if isinstance(key, type) else value is key
+
+    found = [each for each in model.named_parameters(remove_duplicate=False) if matches(*each)]
+    for name, module in model.named_modules(remove_duplicate=False):
+        found += module.named_parameters(name) if matches(name, module) else ()
+    return found

@@ -63,7 +63,10 @@ class HSDPModule(nn.Module):
         """Let ranks take different paths through the model. Gradients are final when the block ends."""
         first, *others = dict.fromkeys(binding.scheduler.unit.coordinator for binding in bindings_in(self))
         if others:
-            raise HSDPError("join() needs all units of the model to be sharded over the same set of ranks.")
+            raise HSDPError(
+                "join() needs all units of the model to be sharded over the same set of ranks. Give "
+                "experts their mesh with hsdp(model, mesh, param_meshes=...), not with a call of their own."
+            )
         return joined(first)
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> "HSDPModule":

@@ -13,6 +13,7 @@ from ..errors import HSDPError
 from ..huggingface import adapters, models
 from ..huggingface.conversion import Conversion, KeyMap, key_map_for
 from ..huggingface.weight_files import WeightFiles
+from ..model import box_of
 from .weights import adapter_steps, initialise
 
 
@@ -161,10 +162,10 @@ class _Match:
     def load(self, conversion: Conversion) -> None:
         entry = self._entries[conversion.name]
         sharded = entry and self._is_source(conversion.name, conversion) and entry.sharded
-        if sharded and conversion.stacks_rows and not sharded.parallel_spec:
-            assert isinstance(sharded.rows, slice)
-            for row, place in enumerate(sharded.local, sharded.rows.start):
-                place.copy_(conversion.run(self._files.read, row)[conversion.name][0])
+        if sharded and conversion.stacks_rows:
+            box = box_of(sharded.spec)
+            for row, place in enumerate(sharded.local, box[0].start):
+                place.copy_(conversion.run(self._files.read, row)[conversion.name][0][box[1:]])
             return
         for name, full in conversion.run(self._files.read).items():
             entry = self._entries.get(name)

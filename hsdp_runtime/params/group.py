@@ -61,8 +61,9 @@ class ParamGroup:
         kind = OffloadedFormat if first.on_host else Format
         self.format = kind(first.dtype, first.param_dtype, self.topology.accelerator)
         dtypes = (self.format.dtype, self.format.compute_dtype)
-        shapes = [param.shape for param in params]
-        self.layout = layout_for(shapes, dtypes, self._shards.size, self.topology.device)
+        shapes, dims = [param.shape for param in params], [param.dim for param in params]
+        self.layout = layout_for(shapes, dtypes, self._shards.size, self.topology.device, dims)
+        self._orphans = first.data_parallel.channel.orphans
         #: The parameters' shards are views of this, until the program gives one of them other memory.
         self.shard: Tensor | None = None
         self._views = [
@@ -93,13 +94,13 @@ class ParamGroup:
 
     def start_gather(self, dtype: torch.dtype, pool: BufferPool, allocate: Allocate) -> Gather:
         layout, ranks = self.layout, self._shards.size
-        gather, outputs = Gather(dtype, Transfer(self.topology.channel.orphans)), []
+        gather, outputs = Gather(dtype, Transfer(self._orphans)), []
         if layout.packed_width:
             gather.message = pool.take(ranks * layout.packed_width, dtype)
             outputs.append(gather.message)
         if layout.large:
             buffer = gather.buffer = allocate(layout.unsharded_numel, dtype)
-            outputs += [buffer.narrow(0, layout.starts[at], ranks * chunk) for at, _, chunk in layout.large]
+            outputs += [buffer.narrow(0, start, length) for start, length in layout.spans]
         if outputs:
             issue = partial(self._all_gather, gather.transfer, outputs)
             shard = self._flat_copy(pool) if self.shard is None else self.shard
@@ -121,6 +122,8 @@ class ParamGroup:
         if gather.message is not None:
             self.layout.packings[gather.dtype].unpack(gather.message, buffer)
             pool.give_back(gather.message)
+        for index, order in self.layout.interleaved.items():
+            order.restore(buffer[self.layout.starts[index] :])
         return buffer
 
     def discard_gather(self, gather: Gather, pool: BufferPool) -> None:

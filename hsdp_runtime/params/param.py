@@ -8,15 +8,17 @@ from weakref import ref
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import Topology
 from ..compat import tensors
 from ..compat.autograd import accumulation_hooks, gradient_hooks
 from ..compat.optimizers import allow_wide_grad, assign_grad
 from ..errors import HSDPError
 from . import dispatch  # noqa: F401  it gives ShardedTensor its operators
-from .layout import shard_range
+from .layout import shard_dim, shard_range
 from .placement import part_of
 from .tensor import Origin, ShardedTensor, spec_with
 from .uninitialised import lacks_values, poison
@@ -41,22 +43,34 @@ def find_sharded(tensor: torch.Tensor) -> "ShardedParam | None":
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank has of a tensor before we shard it: less than all under tensor parallelism."""
+    """What this rank has of a tensor before we shard it: less than all under tensor or expert parallelism."""
     return tensors.local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
-def sharded_spec(original: torch.Tensor, topology: Topology) -> tensors.Spec:
-    mesh = topology.mesh
+def sharded_spec(original: torch.Tensor, mesh: DeviceMesh) -> tensors.Spec:
     placements: list[Placement] = [Replicate()] * (mesh.ndim - 1)
-    placements.append(Shard(0) if original.dim() else Replicate())
+    dim = _dim_for(original, mesh.shape[-1])
+    placements.append(Shard(dim) if original.dim() else Replicate())
     if isinstance(original, DTensor):
         inner = original.device_mesh
-        pieces = prod(inner.size(dim) for dim, place in enumerate(original.placements) if place.is_shard(0))
-        if pieces > 1:
+        pieces = prod(inner.size(axis) for axis, place in enumerate(original.placements) if place.is_shard(0))
+        if pieces > 1 and dim == 0:
             placements[-1] = tensors.shard_within(pieces)
         placements.extend(original.placements)
         mesh = tensors.join_meshes(mesh, inner)
     return tensors.make_spec(mesh, placements, original.shape, original.dtype)
+
+
+def _dim_for(original: torch.Tensor, ranks: int) -> int:
+    if not isinstance(original, DTensor):
+        return shard_dim(original.shape, ranks)
+    # All ranks must choose alike, so this goes by the first rank's part, which is the largest.
+    shape, taken = list(original.shape), set()
+    for pieces, place in zip(original.device_mesh.shape, original.placements, strict=True):
+        if (dim := getattr(place, "dim", None)) is not None:
+            shape[dim] = -(-shape[dim] // pieces)
+            taken.add(dim)
+    return shard_dim(torch.Size(shape), ranks, taken)
 
 
 class ShardedParam:
@@ -70,29 +84,38 @@ class ShardedParam:
         name: str,
         original: torch.Tensor,
         topology: Topology,
+        data_parallel: Topology,
         param_dtype: torch.dtype | None,
         offload: bool,
         has_values: bool,
     ) -> None:
-        """A collective, in which every rank takes its rows of the first rank's values."""
+        """A collective, in which every rank takes its part of the first rank's values."""
         self.name, self.topology, self.param_dtype = name, topology, param_dtype
+        #: The unit's mesh, over which gradients are averaged. It is `topology` but for `param_meshes`.
+        self.data_parallel = data_parallel
         self._stays_offloaded = offload
-        #: The unsharded shape, and the rows of it that this rank owns.
+        #: The unsharded shape.
         self.shape = local_part(original).shape
         self.stride = torch.empty(self.shape, device="meta").stride()
         ranks = topology.shard
-        self.rows = slice(*shard_range(self.shape[0], ranks.size, ranks.rank)) if self.shape else ...
+        #: The dimension that is sharded, and the index of this rank's part.
+        self.dim = _dim_for(original, ranks.size)
+        self.rows: tuple[Any, ...] = (...,)
+        if self.shape:
+            mine = slice(*shard_range(self.shape[self.dim], ranks.size, ranks.rank))
+            self.rows = (*[slice(None)] * self.dim, mine)
         self.local_shape = torch.empty(self.shape, device="meta")[self.rows].shape
+        self.local_stride = tensors.contiguous_strides(self.local_shape)
         home = "cpu" if offload else topology.device
         if has_values:
             value = torch.empty(self.shape, dtype=original.dtype, device=topology.device)
             if not original.is_meta:
                 value.copy_(local_part(original).detach())
             topology.broadcast(value, f"the first value of '{name}'")
-            self.local = value[self.rows].to(home, copy=True)
+            self.local = value[self.rows].to(home, copy=True).contiguous()
         else:
             self.local = torch.zeros((), dtype=original.dtype, device=home).expand(self.local_shape)
-        self.spec = sharded_spec(original, topology)
+        self.spec = sharded_spec(original, topology.mesh)
         self.parallel_spec = tensors.spec_of(original) if isinstance(original, DTensor) else None
         self._make_param(original.requires_grad)
         self.attributes.update(original.__dict__, **{LINK: Link(self)})
@@ -110,8 +133,8 @@ class ShardedParam:
         self.counter = torch.empty(0, device=topology.device)
 
     def _make_param(self, requires_grad: bool, made: Any = None) -> None:
-        self.origin = Origin(self.name, self.topology, ref(self))
-        Origin.by_mesh[self.spec.mesh] = Origin("a compiled result", self.topology, lambda: None, False)
+        self.origin = Origin(self.name, self.data_parallel, ref(self))
+        Origin.by_mesh[self.spec.mesh] = Origin("a compiled result", self.data_parallel, lambda: None, False)
         fresh = ShardedTensor.wrap(self.local, self.spec, self.origin)
         self.param: Any = made
         if made is None:
@@ -231,9 +254,16 @@ class ShardedParam:
         local = weight.view_as(weight)  # a plain tensor
         return DTensor.from_local(local, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
 
-    def unsharded_part(self, full: torch.Tensor) -> torch.Tensor:
-        """What the unit computes with of a full-size tensor: less than all under tensor parallelism."""
-        return full if self.parallel_spec is None else part_of(full, self.parallel_spec)
+    def unsharded_part(self, grad: torch.Tensor) -> torch.Tensor:
+        """Turn this rank's gradient of the whole parameter into that of its unsharded weight."""
+        spec, senders = self.parallel_spec, self.data_parallel.size / self.topology.size
+        if spec is None:
+            return grad
+        if senders > 1:  # the ranks that hold other experts have gradients for this rank's too
+            grad = grad.to(self.topology.device).mul(senders / spec.mesh.size()).contiguous()
+            for group in spec.mesh.get_all_groups():
+                Communicator(group).all_reduce(Transfer(), grad).wait(f"the gradient of '{self.name}'")
+        return part_of(grad, spec)
 
     def write_back(self, weight: torch.Tensor) -> None:
         """Take this rank's rows of an edited weight, keeping full precision where nothing changed."""

@@ -56,6 +56,14 @@ def part_of(whole: Tensor, spec: Spec) -> Tensor:
     return whole
 
 
+def box_of(spec: Spec) -> tuple[slice, ...]:
+    """The indices along each dimension that this rank holds."""
+    box = [slice(0, size) for size in spec.shape]
+    for cut in cuts_of(spec):
+        box[cut.dim] = slice(box[cut.dim].start + cut.start, box[cut.dim].start + cut.stop)
+    return tuple(box)
+
+
 def ranks_sharing(spec: Spec) -> list[int]:
     """The ranks whose parts make up the whole together with this rank's."""
     mesh, axes = spec.mesh, {cut.axis for cut in cuts_of(spec)}

@@ -61,18 +61,21 @@ class Reduction:
         is_narrow = (format.compute_dtype.itemsize, self.dtype) == (2, torch.float32)
         as_made = is_narrow and shards.widens and options.level != ShardLevel.SHARD_OPT
         self.message_dtype = format.compute_dtype if as_made else self.dtype
-        shapes = [param.shape for param in params]
-        self.layout = layout_for(shapes, (self.message_dtype,), shards.size, topology.device)
+        shapes, dims = [param.shape for param in params], [param.dim for param in params]
+        self.layout = layout_for(shapes, (self.message_dtype,), shards.size, topology.device, dims)
+        # The mean is over all ranks that have a loss. An expert's mesh has fewer, but each of its ranks
+        # brings the gradients from the tokens that others sent it.
+        losses = first.data_parallel.size
         # The mean's divisor is applied to the shard. A sum in fp16 could overflow and a mean underflow, so
         # there the divisor's square root comes before the sums, and the rest after them.
-        scale, root = options.grad_scale / topology.size, 2 ** (((topology.size - 1).bit_length() + 1) // 2)
+        scale, root = options.grad_scale / losses, 2 ** (((losses - 1).bit_length() + 1) // 2)
         self._message_scale, self._shard_scale, self._final_scale = 1.0, scale, 1.0
         if self.dtype is torch.float16:
             self._message_scale, self._shard_scale, self._final_scale = 1 / root, 1.0, scale * root
         self._converts = self.message_dtype is not format.compute_dtype or self._message_scale != 1
         #: Equal on ranks whose messages carry the same parameters.
         self.checksum = crc32(" ".join(param.name for param in params).encode())
-        self._orphans = topology.channel.orphans
+        self._orphans = first.data_parallel.channel.orphans
         self.reset()
 
     def reset(self) -> None:
@@ -90,12 +93,16 @@ class Reduction:
         layout, ranks, dtype = self.layout, self._shards.size, self.message_dtype
         total, transfer = pool.accelerator.empty(layout.width, self.dtype), Transfer(self._orphans)
         totals, messages = total.split_with_sizes(layout.splits) if layout.large else [total], []
+        grads = layout.as_rows(grads) if layout.dims else grads
         if layout.packed_width:
             messages.append(pool.take(ranks * layout.packed_width, dtype))
             small = [grads[index] for index in layout.small] if layout.large else grads
             layout.packings[dtype].pack(small, messages[0], self._message_scale)
         self._pooled, self._transfers = messages.copy(), [transfer]
         large = [self._as_message(grads[at], self.params[at], ranks * chunk) for at, _, chunk in layout.large]
+        if len(layout.spans) > len(large):
+            counts = (layout.slices[place.position] for place in layout.large)
+            large = [part for whole, count in zip(large, counts, strict=True) for part in whole.chunk(count)]
         messages += [] if self._converts else large
         if messages:
             self._shards.reduce_scatter(transfer, totals[: len(messages)], messages)
@@ -231,7 +238,7 @@ class Reduction:
         updated, base = [], total.storage_offset()
         for param, offset, is_used in zip(self.params, self.layout.offsets, used, strict=True):
             if is_used:
-                param.add_to_grad(total.as_strided(param.local_shape, param.stride, base + offset))
+                param.add_to_grad(total.as_strided(param.local_shape, param.local_stride, base + offset))
                 updated.append(param)
         return updated
 

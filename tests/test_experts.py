@@ -1,0 +1,248 @@
+"""`param_meshes` and fused weights with few rows, against the unsharded model."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from mixtures import Experts, mixture_net, spread
+from ranks import on_ranks
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.testing import assert_close
+from training import Trainer, compare, data, full, gradients, loss_of, make_mesh, sgd, weights
+
+import hsdp_runtime
+from hsdp_runtime import HSDPError, build_optimizer, hsdp, load, load_pretrained, save, save_pretrained, stats
+
+
+def shard(t, model, *shape):
+    """With no `shape`, every rank computes with all experts."""
+    meshes = {"*.experts": spread(model, *shape)} if shape and t.sharded else None
+    return t.shard(model, units=list(model.layers), param_meshes=meshes)
+
+
+def parallel(model, *shape, **options):
+    return hsdp(model, make_mesh(), param_meshes={"*.experts": spread(model, *shape)}, **options)
+
+
+def train(t, shape, **sizes):
+    """Accumulates, clips and steps."""
+    model = shard(t, mixture_net(**sizes), *shape)
+    optimizer, seen = sgd(model), []
+    for step in range(2):
+        with t.no_sync(model):
+            loss_of(model(data(step))).backward()
+        loss_of(model(data(step + 9))).backward()
+        t.average(model)
+        seen += [gradients(model), t.clip(model, 0.1)]
+        optimizer.step()
+        optimizer.zero_grad()
+    assert seen[1] > 0.1
+    return seen, weights(model)
+
+
+@on_ranks(4)
+def test_expert_parallelism_matches_the_unsharded_model():
+    compare(partial(train, shape=(2, 2)), make_mesh())
+    compare(partial(train, shape=(2, 2), count=2), make_mesh(2, 2), [3], activation_checkpoint="full")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(1, 4), (4, 1), (2, 1, 2), (2, 2)])
+@on_ranks(4)
+def test_every_expert_mesh_at_every_level(shape):
+    compare(partial(train, shape=shape), make_mesh(2, 2), activation_checkpoint="full")
+    compare(partial(train, shape=shape), make_mesh(), [3], activation_checkpoint="selective")
+
+
+@pytest.mark.slow
+@on_ranks(4, device="npu")
+def test_experts_on_a_device():
+    compare(partial(train, shape=(2, 2)), make_mesh())
+    compare(partial(train, shape=(2, 2), count=2), make_mesh(), [3], cpu_offload=True)
+    compare(partial(train, shape=(), count=2, hidden=7), make_mesh(), [3])
+
+
+@on_ranks(4)
+def test_a_block_and_its_experts_are_one_unit():
+    model = parallel(mixture_net(), 2, 2)
+    loss_of(model(data(0))).backward()
+    assert list(stats(model).units) == ["Net", "layers.0", "layers.1"]
+    assert stats(model).units["layers.1"].reductions == 1
+    up = model.layers[0].experts.up
+    assert up.shape[0] == 4 and up.to_local().shape[0] == 1
+    assert up.norm().item() == pytest.approx(mixture_net().layers[0].experts.up.norm().item())
+
+
+@on_ranks(4)
+def test_plain_parameters_take_another_mesh_of_the_same_ranks():
+    def loop(t):
+        model = mixture_net()
+        t.shard(model, param_meshes={Experts: make_mesh(), model.last: make_mesh(4, 1)})
+        assert not t.sharded or model.last.weight.to_local().shape == model.last.weight.shape
+        return t.fit(model)
+
+    compare(loop, make_mesh(2, 2), [3])
+
+
+@on_ranks(4)
+def test_join_with_more_batches_in_one_expert_group():
+    def loop(t):
+        model = shard(t, mixture_net(), 2, 2)
+
+        def backward(step):
+            with t.join(model):
+                for extra in range(1 + dist.get_rank() // 2):
+                    loss_of(model(data(step + 5 * extra))).backward()
+
+        return t.fit(model, backward, steps=2)
+
+    compare(loop, make_mesh(), [1, 3])
+
+
+@on_ranks(4)
+def test_a_loss_term_on_the_experts_themselves():
+    def loop(t):
+        model = shard(t, mixture_net(), 2, 2)
+        up, down = model.layers[0].experts.up, model.layers[1].experts.down
+
+        def backward(step):
+            penalty = up.square().sum() * data(step).mean()
+            (loss_of(model(data(step))) + penalty + (down @ data(step).T).tanh().mean()).backward()
+
+        return t.fit(model, backward, steps=2)
+
+    compare(loop, make_mesh(), [3])
+
+
+@on_ranks(4)
+def test_a_run_moves_between_expert_parallel_sizes(tmp_path):
+    def adam(model):
+        return build_optimizer(model, torch.optim.AdamW, lr=0.02, eps=1e-4)
+
+    for step, shape in enumerate([(2, 2), (1, 4), (4, 1)]):
+        with torch.device("meta" if step else "cpu"):
+            model = mixture_net()
+        optimizer = adam(model := parallel(model, *shape))
+        if step:
+            load(tmp_path, model, optimizer)
+        loss_of(model(data(step))).backward()
+        optimizer.step()
+        save(tmp_path, model, optimizer)
+    reference = mixture_net()
+    expected = Trainer().fit(reference, optimizer=torch.optim.AdamW(reference.parameters(), 0.02, eps=1e-4))
+    assert_close(weights(model), expected)
+
+
+@on_ranks(4)
+def test_an_export_has_all_experts_and_loads_again(tmp_path):
+    expected = mixture_net(2).state_dict()
+    save_pretrained(parallel(mixture_net(2), 2, 2), tmp_path)
+    assert_close(load_file(tmp_path / "model.safetensors"), dict(expected))
+    with torch.device("meta"):
+        blank = mixture_net(2)
+    load_pretrained(parallel(blank, 2, 2), tmp_path)
+    assert_close(weights(blank), dict(expected))
+
+
+@on_ranks(4)
+def test_experts_have_values_only_if_every_group_has_them():
+    with torch.device("meta" if dist.get_rank() else "cpu"):
+        model = mixture_net()
+    parallel(model, 2, 2)
+    with pytest.raises(HSDPError, match=r"experts\.up' was built on the meta device"):
+        model(data(0))
+    hsdp_runtime.init_weights(model)
+    assert model(data(0)).isfinite().all()
+
+
+@on_ranks(4)
+def test_wrong_param_meshes_are_refused():
+    mesh, model, plain = make_mesh(), mixture_net(), mixture_net()
+    own, cube = spread(model, 2, 2), init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("a", "b", "c"))
+    copies, few = mixture_net(), mixture_net()
+    copies.last.bias = nn.Parameter(DTensor.from_local(copies.last.bias.detach(), cube["c"], [Replicate()]))
+    few.last.bias = nn.Parameter(DTensor.from_local(few.last.bias.detach(), cube["c"], [Shard(0)]))
+    for module, meshes, message in [
+        (model, None, "Experts get such a slice in param_meshes"),
+        (model, [own], "must be a dict"),
+        (model, {"*.expert": own}, r"'\*\.expert' matches no parameter"),
+        (model, {nn.Linear(1, 1): own}, "Linear matches no parameter"),
+        (model, {3: own}, "takes name patterns"),
+        (model, {"*.experts": "ep"}, "a DeviceMesh, not str"),
+        (model, {"*.experts": own, "*.up": mesh}, "two different meshes"),
+        (model, {"*.experts": mesh}, "cannot be combined"),
+        (model, {"*.experts": cube}, "leave the expert-parallel dimension out"),
+        (plain, {"*.experts": spread(plain, 2, 2, plain=True)}, r"plain tensor .*DTensor\.from_local"),
+        (copies, {"last.bias": cube["a"]}, "would drift apart"),
+        (few, {"last.bias": cube["b"]}, "leaves out ranks"),
+    ]:
+        with pytest.raises(HSDPError, match=message):
+            hsdp(module, mesh, param_meshes=meshes)
+    with pytest.raises(HSDPError, match="must lie within"):
+        hsdp(plain, cube["c"], param_meshes={"last": mesh})
+    hsdp(model, mesh, param_meshes={"*.experts": own})  # the failures changed nothing
+
+
+# Fused weights with few rows
+
+
+@pytest.mark.parametrize("count, hidden", [(2, 8), (2, 7), (1, 7)])
+@on_ranks(4)
+def test_few_experts_are_sharded_along_another_dimension(count, hidden):
+    experts = hsdp(mixture_net(count, hidden)).layers[0].experts
+    assert (experts.up.placements, experts.down.placements) == ((Shard(2),), (Shard(1),))
+    assert experts.up.to_local().shape == (count, 5, 2 if dist.get_rank() < 3 else hidden - 6)
+    compare(partial(train, shape=(), count=count, hidden=hidden), make_mesh(), [1, 3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+@pytest.mark.parametrize("hidden", [2**17, 2**15 + 2**14 + 1, 2**15 + 2**14 + 2**13])
+def test_large_experts_with_few_rows(device, hidden):
+    """Each expert in place by itself; uneven; and large only when taken together."""
+
+    @on_ranks(4, device=device)
+    def check():
+        torch.manual_seed(0)
+        expected = Trainer().shard(Experts(2, hidden))
+        models = {dtype: copy.deepcopy(expected) for dtype in (None, torch.bfloat16)}
+        loss_of(expected(data(0))).backward()
+        Trainer().average(expected)
+        for dtype, model in models.items():
+            loss_of(hsdp(model, make_mesh(), param_dtype=dtype)(data(0))).backward()
+            for actual, param in zip(model.parameters(), expected.parameters(), strict=True):
+                assert (full(actual.grad) - param.grad).norm() < (0.05 if dtype else 1e-5) * param.grad.norm()
+
+    check()
+
+
+@on_ranks(4)
+def test_a_weight_with_few_rows_behaves_as_a_whole_tensor():
+    def loop(t):
+        model = t.shard(mixture_net(2, 7))
+        up, down = model.layers[0].experts.up, model.layers[0].experts.down
+        with torch.no_grad():
+            up[1].mul_(2)
+            down[0, 2:5] = 0.25
+            down.view(-1)[::3] += 0.1
+        with t.unsharded(model, writeback=True), torch.no_grad():
+            model.layers[1].experts.down[1, 6] = 1.0
+        return full(up.sum(0)), full(down[0].T), t.fit(copy.deepcopy(model), steps=1)
+
+    compare(loop, make_mesh(), [3])
+
+
+@on_ranks(64, device="npu", fake=True)
+def test_eight_experts_on_64_ranks_are_not_padded():
+    model = nn.ParameterDict({"fused": torch.zeros(8, 128, 64), "lora": torch.zeros(8, 128)})
+    hsdp(model, make_mesh())
+    assert model.fused.to_local().numel() == model.fused.numel() // 64
+    assert model.lora.placements == (Shard(0),)  # too small to be worth another copy
+    with model.unsharded():
+        (unit,) = stats(model).units.values()
+    assert unit.shard_bytes == model.fused.nbytes + 8 * model.lora.nbytes
