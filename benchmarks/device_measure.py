@@ -3,13 +3,13 @@
 import gc
 import math
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from itertools import pairwise
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -20,6 +20,7 @@ from device_workloads import Run
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 from hsdp_runtime import build_optimizer, hsdp
 from hsdp_runtime.comm.host import HostChannel
@@ -40,12 +41,40 @@ class Figures(NamedTuple):
     host_exchanges: int
 
 
-def shard_with_fsdp2(parts: Parts, mesh: DeviceMesh, run: Run) -> None:
+@cache
+def _expert_mesh(device_type: str, ranks: int, expert_parallel: int) -> DeviceMesh:
+    shape = ranks // expert_parallel, expert_parallel
+    return init_device_mesh(device_type, shape, mesh_dim_names=("expert_shard", "ep"))
+
+
+def spread_experts(parts: Parts, mesh: DeviceMesh, run: Run) -> DeviceMesh | None:
+    """Returns the mesh to shard the experts over, if they have one of their own."""
+    if run.expert_parallel == 1:
+        return None
+    both = _expert_mesh(mesh.device_type, mesh.size(), math.gcd(run.expert_parallel, mesh.size()))
+    for block in parts.blocks:
+        block.experts.spread(both["ep"])
+    return both["expert_shard"]
+
+
+def _fsdp2_placement(mesh: DeviceMesh, expert_mesh: DeviceMesh | None) -> Callable[[nn.Parameter], Any]:
+    """Experts get their own mesh, or dimension 1 if there are more ranks than experts."""
+    if expert_mesh is None:
+        return lambda param: Shard(1) if param.dim() == 3 and len(param) < mesh.shape[-1] else None
+    # Per-parameter meshes are newer than torch 2.9, and their types are not public yet.
+    from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, ShardPlacementResult
+
+    own = ShardPlacementResult(Shard(0), FSDPMeshInfo(expert_mesh, shard_mesh_dim=0))
+    return lambda param: own if param.dim() == 3 else None
+
+
+def shard_with_fsdp2(parts: Parts, mesh: DeviceMesh, expert_mesh: DeviceMesh | None, run: Run) -> None:
     """torchtitan's units, and forward prefetch on top."""
     options = {
         "mesh": mesh,
         "mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32),
         "offload_policy": CPUOffloadPolicy() if run.cpu_offload else OffloadPolicy(),
+        "shard_placement_fn": _fsdp2_placement(mesh, expert_mesh),
     }
     tied = run.architecture.tied  # tied modules must share a unit, which is then the root
     units = parts.blocks if tied else [parts.embedding, *parts.blocks]
@@ -65,11 +94,13 @@ class Training:
         self._run, self._kernels, self._device_type = run, kernels, mesh.device_type
         parts = build_on_meta(run.architecture, kernels, run.recompute)
         model = self.model = parts.model
+        expert_mesh = spread_experts(parts, mesh, run)
         if run.fsdp2:
-            shard_with_fsdp2(parts, mesh, run)
+            shard_with_fsdp2(parts, mesh, expert_mesh, run)
         else:
             dtype = None if run.autocast else torch.bfloat16
             options = {"cpu_offload": run.cpu_offload, "keep_gathered": run.keep_gathered}
+            options["param_meshes"] = None if expert_mesh is None else {"*.experts": expert_mesh}
             hsdp(model, mesh, run.level, param_dtype=dtype, **options)
         model.to_empty(device="cpu" if run.cpu_offload else mesh.device_type)
         with torch.no_grad():

@@ -1,15 +1,16 @@
-"""The decoders that device.py trains: Llama 3's shapes, in plain PyTorch and from transformers."""
+"""The decoders that device.py trains: Llama 3's shapes and mixtures', in PyTorch and from transformers."""
 
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
-
-KEY_HEADS = 8
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,12 @@ class Architecture:
     vocabulary: int = 128_256
     from_transformers: bool = False
     tied: bool = False
+    key_heads: int = 8
+    #: Of a head. By default the heads share the width.
+    features: int | None = None
+    #: If there are any, each has `hidden` features, and each token visits `experts_per_token`.
+    experts: int = 0
+    experts_per_token: int = 0
 
     def shrunk(self, factor: int) -> "Architecture":
         sizes = {name: getattr(self, name) // factor for name in ("width", "hidden", "vocabulary")}
@@ -30,6 +37,10 @@ class Architecture:
 LLAMA_1B = Architecture(width=2048, hidden=8192, heads=32, layers=16)
 LLAMA_8B = Architecture(width=4096, hidden=14336, heads=32, layers=32)
 LLAMA_70B = Architecture(width=8192, hidden=28672, heads=64, layers=80)
+QWEN3_30B_A3B = Architecture(
+    2048, 768, 32, 48, vocabulary=151_936, key_heads=4, features=128, experts=128, experts_per_token=8
+)
+MIXTRAL_8X7B = Architecture(4096, 14336, 32, 32, vocabulary=32_000, experts=8, experts_per_token=2)
 
 
 class Kernels:
@@ -98,22 +109,73 @@ class Norm(nn.RMSNorm):
         return self.kernels.norm(x, self.weight)
 
 
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows, group):
+        ctx.group, received = group, rows.new_empty(rows.shape)
+        dist.all_to_all_single(received, rows.contiguous(), group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx, grad):
+        return _AllToAll.apply(grad, ctx.group), None
+
+
+class Experts(nn.Module):
+    """Fused weights. Every expert gets equally many tokens, so no size has to be read on the host."""
+
+    def __init__(self, sizes: Architecture) -> None:
+        super().__init__()
+        self.gate_up = nn.Parameter(torch.empty(sizes.experts, sizes.width, 2 * sizes.hidden))
+        self.down = nn.Parameter(torch.empty(sizes.experts, sizes.hidden, sizes.width))
+        self.group: dist.ProcessGroup | None = None
+
+    def spread(self, mesh: DeviceMesh) -> None:
+        """Keep only this rank's experts."""
+        self.group = mesh.get_group()
+        for name, whole in list(self.named_parameters()):
+            mine = whole.new_empty(len(whole) // mesh.size(), *whole.shape[1:])
+            setattr(self, name, nn.Parameter(DTensor.from_local(mine, mesh, [Shard(0)])))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if self.group is None:
+            return self._compute(rows, self.gate_up, self.down)
+        received = _AllToAll.apply(rows, self.group)
+        return _AllToAll.apply(
+            self._compute(received, self.gate_up.to_local(), self.down.to_local()), self.group
+        )
+
+    def _compute(self, rows: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        gate, up = (rows.unflatten(0, (len(down), -1)) @ gate_up).chunk(2, -1)
+        return ((F.silu(gate) * up) @ down).flatten(0, 1)
+
+
 class Block(nn.Module):
     def __init__(self, sizes: Architecture, kernels: Kernels) -> None:
         super().__init__()
         width, linear = sizes.width, partial(nn.Linear, bias=False)
-        self.kernels, self.features = kernels, width // sizes.heads
+        self.kernels, self.features = kernels, sizes.features or width // sizes.heads
         self.first_norm, self.second_norm = Norm(width, kernels), Norm(width, kernels)
-        keys = KEY_HEADS * self.features
-        self.query, self.key, self.value = linear(width, width), linear(width, keys), linear(width, keys)
-        self.out = linear(width, width)
-        self.gate, self.up = linear(width, sizes.hidden), linear(width, sizes.hidden)
-        self.down = linear(sizes.hidden, width)
+        queries, keys = sizes.heads * self.features, sizes.key_heads * self.features
+        self.query, self.key, self.value = linear(width, queries), linear(width, keys), linear(width, keys)
+        self.out, self.visits = linear(queries, width), sizes.experts_per_token
+        if sizes.experts:
+            self.router, self.experts = linear(width, sizes.experts), Experts(sizes)
+        else:
+            self.gate, self.up = linear(width, sizes.hidden), linear(width, sizes.hidden)
+            self.down = linear(sizes.hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self._attend(self.first_norm(x))
         normed = self.second_norm(x)
-        return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+        return x + (
+            self._mix(normed) if self.visits else self.down(F.silu(self.gate(normed)) * self.up(normed))
+        )
+
+    def _mix(self, x: Tensor) -> Tensor:
+        shares = self.router(x).softmax(-1)[..., : self.visits, None]
+        rows = x.unsqueeze(2).expand(-1, -1, self.visits, -1)
+        return (self.experts(rows.flatten(0, 2)).view(rows.shape) * shares).sum(2)
 
     def _attend(self, x: Tensor) -> Tensor:
         heads = [layer(x).unflatten(-1, (-1, self.features)) for layer in (self.query, self.key, self.value)]
@@ -168,7 +230,7 @@ def _transformers_llama(sizes: Architecture, kernels: Kernels, recompute: bool) 
         intermediate_size=sizes.hidden,
         num_hidden_layers=sizes.layers,
         num_attention_heads=sizes.heads,
-        num_key_value_heads=KEY_HEADS,
+        num_key_value_heads=sizes.key_heads,
         tie_word_embeddings=sizes.tied,
         use_cache=False,
         attn_implementation="benchmark",

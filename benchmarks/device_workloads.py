@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from device_models import LLAMA_1B, LLAMA_8B, LLAMA_70B, Architecture
+from device_models import LLAMA_1B, LLAMA_8B, LLAMA_70B, MIXTRAL_8X7B, QWEN3_30B_A3B, Architecture
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Run:
     level: int = 3
     #: Such a step is forward and backward only, since the update would time the host's CPU.
     cpu_offload: bool = False
+    #: Over how many ranks the experts are spread. Each is then sharded over the rest of the mesh.
+    expert_parallel: int = 1
     fsdp2: bool = False
     # Only hsdp has the rest.
     join: bool = False
@@ -61,6 +63,8 @@ WORKLOADS = {
     "1b-transformers": _beside_fsdp2(
         replace(_SMALL, architecture=replace(LLAMA_1B, from_transformers=True, tied=True))
     ),
+    "30b-experts": _beside_fsdp2(Run(QWEN3_30B_A3B, (64,), 4096, expert_parallel=8)),
+    "8x7b-fused": _beside_fsdp2(Run(MIXTRAL_8X7B, (64,), 4096)),
     "8b-autocast": Workload(replace(_NO_RECOMPUTE, autocast=True), _NO_RECOMPUTE, "hsdp, `param_dtype`"),
     "8b-optimizer": Workload(replace(_NODE, build_optimizer=True), _NODE, "hsdp, fused AdamW"),
 }

@@ -16,7 +16,17 @@ from torch.testing import assert_close
 from training import Trainer, compare, data, full, gradients, loss_of, make_mesh, sgd, weights
 
 import hsdp_runtime
-from hsdp_runtime import HSDPError, build_optimizer, hsdp, load, load_pretrained, save, save_pretrained, stats
+from hsdp_runtime import (
+    Config,
+    HSDPError,
+    build_optimizer,
+    hsdp,
+    load,
+    load_pretrained,
+    save,
+    save_pretrained,
+    stats,
+)
 
 
 def shard(t, model, *shape):
@@ -186,6 +196,21 @@ def test_wrong_param_meshes_are_refused():
     with pytest.raises(HSDPError, match="must lie within"):
         hsdp(plain, cube["c"], param_meshes={"last": mesh})
     hsdp(model, mesh, param_meshes={"*.experts": own})  # the failures changed nothing
+
+
+@on_ranks(2)
+def test_a_config_names_the_experts_dimensions():
+    both = init_device_mesh("cpu", (1, 2), mesh_dim_names=("expert_shard", "ep"))
+    for key in ("Experts", "layers.*.experts", "layers.*.experts.*"):
+        config, model = Config.from_dict({"hsdp": {"param_meshes": {key: "expert_shard"}}}), mixture_net()
+        assert Config.from_dict(config.to_dict()) == config and hash(config.hsdp) != hash(Config().hsdp)
+        spread(model, 1, 2)
+        with pytest.raises(HSDPError, match=r"must be among the mesh's dimensions \['shard'\]"):
+            config.shard(model, make_mesh())
+        assert config.shard(model, None, both).layers[1].experts.up.device_mesh == both
+    for wrong in (["ep"], {"Experts": 2}, {"Experts": []}, {1: "ep"}):
+        with pytest.raises(HSDPError, match=r"hsdp\.param_meshes: expected patterns"):
+            Config.from_dict({"hsdp": {"param_meshes": wrong}})
 
 
 # Fused weights with few rows

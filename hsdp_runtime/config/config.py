@@ -53,16 +53,20 @@ class Config:
         """Every key, in plain types that JSON and YAML can hold and `from_dict` reads back."""
         return {name: section.model_dump(mode="json") for name, section in vars(self).items()}
 
-    def shard(self, model: nn.Module, mesh: DeviceMesh | None = None) -> HSDPModule:
-        """`hsdp(model, mesh, ...)` with these options."""
+    def shard(
+        self, model: nn.Module, mesh: DeviceMesh | None = None, expert_mesh: DeviceMesh | None = None
+    ) -> HSDPModule:
+        """`hsdp(model, mesh, ...)` with these options. `param_meshes` names dimensions of `expert_mesh`."""
         options, precision = dict(self.hsdp), self.mixed_precision
-        ignored = options.pop("ignored_params")
+        ignored, meshes = options.pop("ignored_params"), options.pop("param_meshes")
         if isinstance(model, nn.Module):  # hsdp() refuses anything else.
             if self.hsdp.units != "auto":
                 options["units"] = _units_named(model, self.hsdp.units)
             if ignored:
                 parameters = dict(model.named_parameters(remove_duplicate=False))
                 options["ignored_params"] = _matching("ignored_params", ignored, parameters)
+            if meshes:
+                options["param_meshes"] = _meshes_named(model, meshes, expert_mesh or mesh)
         if precision.enabled:
             for name in ("param_dtype", "reduce_dtype"):
                 dtype = getattr(precision, name)
@@ -91,6 +95,23 @@ def _units_named(model: nn.Module, entries: Iterable[str | tuple[str, ...]]) -> 
         matches = _matching("units", [entry] if isinstance(entry, str) else entry, modules)
         units += matches if isinstance(entry, str) else [tuple(matches)]
     return list(dict.fromkeys(units))
+
+
+def _meshes_named(
+    model: nn.Module, entries: Mapping[str, tuple[str, ...]], source: Any
+) -> dict[Any, DeviceMesh]:
+    named = dict(model.named_modules()) | dict(model.named_parameters(remove_duplicate=False))
+    known, meshes = getattr(source, "mesh_dim_names", None) or (), dict[Any, DeviceMesh]()
+    for pattern, dims in entries.items():
+        if dims != tuple(name for name in known if name in dims):
+            raise HSDPError(
+                f"hsdp.param_meshes: {list(dims)} must be among the mesh's dimensions {list(known)}, in "
+                "their order. Pass the mesh that has them as config.shard(model, mesh, expert_mesh)."
+            )
+        for match in _matching("param_meshes", [pattern], named):
+            if meshes.setdefault(match, source[dims]) != source[dims]:
+                raise HSDPError(f"hsdp.param_meshes: '{pattern}' matches what has another mesh already.")
+    return meshes
 
 
 def _matching(key: str, patterns: Iterable[str], named: Mapping[str, Any]) -> list[Any]:

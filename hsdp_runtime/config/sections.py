@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections.abc import Mapping
 from contextlib import suppress
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar
@@ -45,6 +46,21 @@ def _units(value: Any) -> Any:
     raise ValueError("expected auto, or a list of classes and name patterns such as [Block, [norm, head]]")
 
 
+def _param_meshes(value: Any) -> Any:
+    if isinstance(value := {} if value is None else value, Mapping):
+        dims = {key: (names,) if isinstance(names, str) else names for key, names in value.items()}
+        if all(
+            isinstance(names, list | tuple)
+            and 0 < len(names) < 3
+            and all(type(each) is str for each in (key, *names))
+            for key, names in dims.items()
+        ):
+            return dims
+    raise ValueError(
+        'expected patterns with one or two mesh dimensions each, such as {"layers.*.experts": efsdp}'
+    )
+
+
 def _dtype(value: Any) -> str:
     name = _dtype_name(folded(value).removeprefix("torch."))
     return _DTYPES.get(name, name)
@@ -86,11 +102,15 @@ class ShardingSection(Section, frozen=True):
     shard_level: Annotated[int, BeforeValidator(_level)] = 3
     units: Annotated[str | tuple[str | tuple[str, ...], ...], BeforeValidator(_units)] = "auto"
     ignored_params: Annotated[tuple[str, ...] | None, LIST] = ()
+    param_meshes: Annotated[dict[str, tuple[str, ...]], BeforeValidator(_param_meshes)] = {}
     comm_async: bool = True
     prefetch: Annotated[int, Field(ge=0), NUMBER] = 1
     keep_gathered: Annotated[Any, _KEPT] = 0
     grad_scale: Annotated[float, NUMBER] = 1.0
     cpu_offload: bool = False
+
+    def __hash__(self) -> int:
+        return hash(tuple((dict(self) | {"param_meshes": frozenset(self.param_meshes.items())}).values()))
 
 
 class PrecisionSection(Section, frozen=True):
