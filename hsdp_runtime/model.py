@@ -17,6 +17,7 @@ from .params.placement import box_of, cuts_of, part_of
 from .params.tensor import ShardedTensor, check_owner
 from .params.uninitialised import lacks_values, poison
 from .params.unsharded import UnshardedParameter
+from .scheduler.coordinator import coordinator_of
 from .scheduler.residency import Residency, Unit
 from .scheduler.runtime import Runtime
 from .scheduler.scheduler import HSDPScheduler
@@ -113,6 +114,11 @@ def meet(params: Iterable[torch.Tensor]) -> list[Runtime]:
     for coordinator in dict.fromkeys(runtime.coordinator for runtime in runtimes):
         coordinator.mode.meet()
     return runtimes
+
+
+def wait_for_ranks(topology: Topology, what: str) -> bool:
+    """Inside `join()`, serve the other ranks until they come to this call too. Returns whether they did."""
+    return coordinator_of(topology.channel).mode.agree_on_read(topology.channel.ranks, what, must=True)
 
 
 def require_final_gradients(params: Iterable[torch.Tensor], action: str) -> None:

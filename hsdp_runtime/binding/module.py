@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ..compat.accelerate import RefusesPreparation
 from ..compat.modules import buffer_table
 from ..errors import HSDPError
 from ..params.uninitialised import poison
@@ -32,6 +33,7 @@ class HSDPModule(nn.Module):
     """A module that `hsdp()` has sharded. It is still an instance of its own class."""
 
     _ddp_params_and_buffers_to_ignore = _RefusesDDP()  # the first thing that DDP reads of a module
+    _is_accelerate_prepared = RefusesPreparation()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -144,6 +146,8 @@ def _exporter(base: type[nn.Module], method: Callable[..., Any]) -> Callable[...
 
     @wraps(method)
     def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") == {}:  # what full_state_dict() gives all ranks but the first
+            return None
         state = kwargs.get("state_dict") or model.state_dict()
         if any(isinstance(value, DTensor) for value in state.values()):
             raise HSDPError(

@@ -3,8 +3,6 @@
 import copy
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from ..errors import HSDPError
+from .overriding import overriding
 
 _LARGEST_CONSTANT = 2**20  # elements
 
@@ -113,14 +112,14 @@ def write(model: Any, state: dict[str, Any], folder: Path) -> None:
     """Have a model of transformers, diffusers or PEFT save `state`, from this process alone."""
     if is_diffusers_model(model):
         # Its methods take no state as an argument.
-        with _overriding(model, state_dict=lambda: copy.copy(state)):
+        with overriding(model, state_dict=lambda: copy.copy(state)):
             if getattr(model, "_hf_peft_config_loaded", False):
                 model.save_lora_adapter(str(folder), _only_adapter(model))
             else:
                 model.save_pretrained(str(folder))
         return
     # transformers would write on the job's first rank only, which need not be in the mesh.
-    with _overriding(model, should_save_on_this_rank=lambda is_main_process: is_main_process):
+    with overriding(model, should_save_on_this_rank=lambda is_main_process: is_main_process):
         model.save_pretrained(str(folder), state_dict=copy.copy(state))
 
 
@@ -132,13 +131,3 @@ def _only_adapter(model: Any) -> str:
             "Take their weights from full_state_dict()."
         )
     return name
-
-
-@contextmanager
-def _overriding(model: nn.Module, **methods: Any) -> Iterator[None]:
-    vars(model).update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            del vars(model)[name]

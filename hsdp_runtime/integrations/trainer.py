@@ -1,68 +1,169 @@
-"""Hugging Face's `Trainer` for a model that `hsdp()` has sharded. All use of its internals is here."""
+"""Hugging Face's `Trainer` and its subclasses, with sharded models. All use of their internals is here."""
 
 import os
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
-from transformers import Seq2SeqTrainer, Trainer
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from ..checkpoint.export import save_pretrained
 from ..checkpoint.ranks import ModelRanks
 from ..checkpoint.resume import load, save
+from ..compat.modules import without_compile_wrapper
 from ..errors import HSDPError
+from ..huggingface.overriding import overriding
 from ..init.pretrained import load_pretrained
-from ..model import HSDPModule, topologies_in
-from ..optim.clipping import clip_grad_norm_
+from ..model import HSDPModule, units_in
+from .accelerate import STATE_FOLDER, HSDPAccelerator, check_options, without_accelerate
+from .requirements import require
 
-__all__ = ["HSDPSeq2SeqTrainer", "HSDPTrainer"]
+require("transformers")
 
-#: The folder inside `checkpoint-N` that `save()` writes.
-_STATE = "hsdp"
+from transformers import Seq2SeqTrainer, Trainer, TrainingArguments  # noqa: E402
+from transformers.trainer import (  # noqa: E402
+    OPTIMIZER_NAME,
+    SCHEDULER_NAME,
+    TRAINER_STATE_NAME,
+    TRAINING_ARGS_NAME,
+)
+from transformers.training_args import OptimizerNames  # noqa: E402
+
+__all__ = ["HSDPSeq2SeqTrainer", "HSDPTrainer", "sharded_trainer"]
+
+T = TypeVar("T")
+
+#: The subfolder of a checkpoint for a reference model that follows the trained one.
+_REFERENCE_FOLDER = "hsdp-reference"
+#: The options that reference and reward models take from the trained model.
+_INHERITED = ("param_dtype", "cast_inputs", "uncast_inputs", "prefetch", "cpu_offload")
+#: TRL's methods that run a model before the loss, and in which ranks may take different paths.
+_INFERENCE_METHODS = ("compute_ref_log_probs", "_get_per_token_logps_and_entropies", "_tool_call_loop")
 
 
-class HSDPTrainer(Trainer):
-    """Takes `Trainer`'s arguments, with a sharded model. Call its methods on all ranks."""
+def sharded_trainer(trainer_class: type[T], **hsdp_options: Any) -> type[T]:
+    """A subclass of `trainer_class` that shards its models, the trained one with these options of `hsdp()`.
+
+    It takes the same arguments. Call its methods on all ranks.
+    """
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
+        raise HSDPError(f"sharded_trainer() takes a subclass of transformers.Trainer, not {trainer_class!r}.")
+    if any(each.__module__.startswith("trl.") for each in trainer_class.__mro__):
+        require("trl")
+    members: dict[str, Any] = {"_hsdp_options": check_options(hsdp_options), "__module__": __name__}
+    if issubclass(trainer_class, _Sharding):
+        members["_hsdp_options"] = {**trainer_class._hsdp_options, **hsdp_options}
+        return cast(type[T], type(trainer_class.__name__, (trainer_class,), members))
+    for name in filter(lambda name: hasattr(trainer_class, name), _INFERENCE_METHODS):
+        members[name] = _joined_before_loss(getattr(trainer_class, name))
+    # Our steps enclose the class's own. Our checkpoints replace only Trainer's, so what the class adds stays.
+    bases: Any = (_Sharding, *([] if trainer_class is Trainer else [trainer_class]), _Checkpoints)
+    return cast(type[T], type(trainer_class.__name__, bases, members))
+
+
+def _joined_before_loss(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def joined(self: "_Sharding", *args: Any, **kwargs: Any) -> Any:
+        self.accelerator._shard(self.model)  # DPO precomputes while it is still being constructed
+        with nullcontext() if self._in_loss else self.model.join():
+            return method(self, *args, **kwargs)
+
+    return joined
+
+
+class _Sharding(Trainer):
+    """When the models are sharded, and where in a step ranks may take different paths.
+
+    Trainers run collectives of their own, and a rank that waits in one cannot serve the others' all-gathers.
+    So a step is not one `join()`: each generation is a block, and the loss with its backward is another.
+    """
+
+    _hsdp_options: ClassVar[Mapping[str, Any]] = {}
+    #: Opens the block for the loss, if a step is running.
+    _begin_loss: Callable[[], None] | None = None
+    _in_loss = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = (*args, *kwargs.values())
+        if any(isinstance(each, str) for each in given):  # the name of a model
+            for each in filter(lambda each: isinstance(each, TrainingArguments), given):
+                _load_on_host(each)
         super().__init__(*args, **kwargs)
-        if not isinstance(self.model, HSDPModule):
-            raise HSDPError(
-                f"{type(self).__name__} needs a model that hsdp() returned. Apply PEFT before it."
-            )
-        if self.args.fsdp or self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1:
-            raise HSDPError(
-                "The model is already sharded. Turn off FSDP and DeepSpeed, and start one process a device."
-            )
-        ranks = topologies_in(self.model)[0].size
-        if ranks != self.args.world_size:
-            raise HSDPError(
-                f"The model's mesh has {ranks} ranks, but Trainer feeds {self.args.world_size}. "
-                "Shard over all ranks of the job; on CPUs, also pass use_cpu=True."
-            )
+        # Only now, since subclasses go on changing the model after Trainer's constructor.
+        self.accelerator._shard(self.model)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        accelerator = self.accelerator
-        prepare_model, prepare_optimizer = accelerator.prepare_model, accelerator.prepare_optimizer
+        HSDPAccelerator._take_over(self.accelerator, self._options_for)
+        if self.args.n_gpu > 1:
+            raise HSDPError("Start one process for each device, as torchrun does.")
+        if self._hsdp_options and isinstance(self.model, HSDPModule):
+            raise HSDPError(
+                f"The model is already sharded, so {list(self._hsdp_options)} would have no effect. "
+                "Pass options to hsdp() or to sharded_trainer(), and not to both."
+            )
+        _load_on_host(self.args)
+        is_fused = self.args.optim == OptimizerNames.ADAMW_TORCH_FUSED
+        if is_fused and self.args.fp16 and self.args.device.type == "npu":
+            # This is Trainer's default, but an NPU's fused kernel does not skip a step that has overflowed.
+            self.args.optim = OptimizerNames.ADAMW_TORCH
 
-        def clip(parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2) -> torch.Tensor:
-            accelerator.unscale_gradients()
-            return clip_grad_norm_(parameters, max_norm, norm_type)
-
-        # Evaluation mode makes accelerate keep autocast and leave out DDP. `False` keeps it from moving the
-        # shards and their state.
-        accelerator.prepare_model = lambda model, *_, **__: prepare_model(model, False, evaluation_mode=True)
-        accelerator.prepare_optimizer = lambda optimizer, *_, **__: prepare_optimizer(optimizer, False)
-        accelerator.clip_grad_norm_ = clip
+    def _options_for(self, model: nn.Module) -> Mapping[str, Any]:
+        if model is without_compile_wrapper(self.model):
+            return self._hsdp_options
+        self.accelerator._shard(self.model)
+        options = units_in(self.model)[0].options
+        return {name: getattr(options, name) for name in _INHERITED}
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """Do nothing, because `hsdp()` has put the shards on their device."""
+        """Do nothing, because `hsdp()` puts only the shards on the device."""
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # As under DDP, ranks may use different parameters unless the user rules that out.
+        with self._step_scope(joins_loss=self.args.ddp_find_unused_parameters is not False):
+            return super().training_step(*args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._step_scope(joins_loss=True):
+            return super().prediction_step(*args, **kwargs)
+
+    def compute_loss_context_manager(self) -> Any:
+        if self._begin_loss and not self._in_loss:
+            self._begin_loss()
+        return super().compute_loss_context_manager()
+
+    @contextmanager
+    def _step_scope(self, joins_loss: bool) -> Iterator[None]:
+        model, generate = self.model, getattr(self.model, "generate", None)
+
+        def begin_loss() -> None:
+            stack.enter_context(overriding(self, _in_loss=True))
+            if joins_loss:  # the block lasts to the end of the step, and so covers backward
+                stack.enter_context(model.join())
+
+        def joined_generate(*args: Any, **kwargs: Any) -> Any:
+            assert generate is not None
+            with model.join():  # ranks generate to different lengths
+                return generate(*args, **kwargs)
+
+        with ExitStack() as stack:
+            stack.enter_context(overriding(self, _begin_loss=begin_loss))
+            if generate is not None:
+                stack.enter_context(overriding(model, generate=joined_generate))
+            yield
+
+
+def _load_on_host(arguments: Any) -> None:
+    """On NPUs, TRL would spread each model that it loads over all devices of the node, on every rank."""
+    if hasattr(arguments, "model_init_kwargs") and arguments.device.type != "cpu":
+        arguments.model_init_kwargs = {"device_map": None} | (arguments.model_init_kwargs or {})
+
+
+class _Checkpoints(Trainer):
+    """Saving and resuming, with every rank taking part."""
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """With `resume_from_checkpoint=True`, a checkpoint that a crash cut short is passed over."""
@@ -80,15 +181,6 @@ class HSDPTrainer(Trainer):
         ]
         steps = {int(step): str(each) for each in folders if (step := each.name.partition("-")[2]).isdigit()}
         return ModelRanks(self.model, "last_checkpoint()").all_gather(steps[max(steps)] if steps else None)[0]
-
-    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        # As under DDP, ranks may use different parameters unless the user rules that out.
-        with nullcontext() if self.args.ddp_find_unused_parameters is False else self.model.join():
-            return super().training_step(*args, **kwargs)
-
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.model.join():  # ranks generate to different lengths
-            return super().prediction_step(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = self.args.output_dir if output_dir is None else output_dir
@@ -110,40 +202,42 @@ class HSDPTrainer(Trainer):
         ModelRanks(self.model, "Saving a checkpoint").all_gather(None)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        save(Path(output_dir, _STATE), self.model, self._own_optimizer())
+        save(Path(output_dir, STATE_FOLDER), self.model, without_accelerate(self.optimizer))
+        if getattr(self.args, "sync_ref_model", False):
+            save(Path(output_dir, _REFERENCE_FOLDER), self.ref_model)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if Path(resume_from_checkpoint, _STATE).exists():
+        if Path(resume_from_checkpoint, STATE_FOLDER).exists():
             # The weights are loaded later, with the optimizer, so that a damaged checkpoint changes neither.
             return
         if any(Path(resume_from_checkpoint, name).exists() for name in (OPTIMIZER_NAME, SCHEDULER_NAME)):
             raise HSDPError(
-                f"'{resume_from_checkpoint}' has no '{_STATE}' folder, so its optimizer cannot be restored. "
-                "To start from its weights alone, call load_pretrained() and train without resuming."
+                f"'{resume_from_checkpoint}' has no '{STATE_FOLDER}' folder, so its optimizer cannot be "
+                "restored. To start from its weights, call load_pretrained() and train without resuming."
             )
         load_pretrained(self.model, resume_from_checkpoint)  # written with save_only_model
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and Path(checkpoint, _STATE).exists():
+        if checkpoint is not None and Path(checkpoint, STATE_FOLDER).exists():
             with ModelRanks(self.model, "Reading the learning-rate schedule").fail_together():
                 schedule = torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True)
-            load(Path(checkpoint, _STATE), self.model, self._own_optimizer())
+            load(Path(checkpoint, STATE_FOLDER), self.model, without_accelerate(self.optimizer))
             self.lr_scheduler.load_state_dict(schedule)
+            if getattr(self.args, "sync_ref_model", False) and Path(checkpoint, _REFERENCE_FOLDER).exists():
+                load(Path(checkpoint, _REFERENCE_FOLDER), self.ref_model)
 
     def _load_best_model(self) -> None:
-        state = Path(self.state.best_model_checkpoint, _STATE)
+        state = Path(self.state.best_model_checkpoint, STATE_FOLDER)
         if state.exists():
             load(state, self.model)
         else:
             load_pretrained(self.model, state.parent)
 
-    def _own_optimizer(self) -> torch.optim.Optimizer:
-        optimizer = self.optimizer
-        while isinstance(optimizer, AcceleratedOptimizer):
-            optimizer = optimizer.optimizer
-        return optimizer
+
+class HSDPTrainer(_Sharding, _Checkpoints):
+    """`sharded_trainer(Trainer)`, with the default options or a model that is already sharded."""
 
 
 class HSDPSeq2SeqTrainer(HSDPTrainer, Seq2SeqTrainer):

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from ..comm.mesh import Topology
 from ..compat import tensors
+from ..compat.accelerate import refuse_saving
 from ..compat.optimizers import allow_in_foreach
 from ..compat.tensors import Spec, local_of, make_spec, spec_of
 from ..errors import HSDPError
@@ -177,6 +178,7 @@ class ShardedTensor(DTensor):
 
     def storage(self) -> Any:
         """Writers such as safetensors ask for this, to find the bytes."""
+        refuse_saving(self.origin.name)
         raise HSDPError(f"'{self.origin.name}' is sharded, so no rank has all its bytes. {_SAVE}")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
@@ -186,6 +188,8 @@ class ShardedTensor(DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It is saved as a stock DTensor, which opens without this library and records whose shard it is."""
+        if self.device_mesh.size() > 1:
+            refuse_saving(self.origin.name)
         copy = self.detach().clone()
         stock = tensors.make_dtensor(local_of(copy), spec_of(copy)).requires_grad_(self.requires_grad)
         is_parameter = isinstance(self, torch.nn.Parameter)

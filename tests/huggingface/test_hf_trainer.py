@@ -1,16 +1,15 @@
 """HSDPTrainer against Trainer with DDP, on the same ranks."""
 
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
 from architectures import ARCHITECTURES, LLAMA, VOCAB, assert_same_tensors, with_lora
+from launched import as_if_launched
 from ranks import run_ranks
 
 from hsdp_runtime import HSDPError, full_state_dict, hsdp, load_pretrained
-from hsdp_runtime.integrations.trainer import HSDPSeq2SeqTrainer, HSDPTrainer
+from hsdp_runtime.integrations.trainer import HSDPSeq2SeqTrainer, HSDPTrainer, sharded_trainer
 
 
 def samples(count):
@@ -20,9 +19,7 @@ def samples(count):
 
 
 def make(kind, model, folder, arguments=hf.TrainingArguments, **options):
-    rank, world = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=world, LOCAL_WORLD_SIZE=world)
-    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    as_if_launched()
     settings = {
         "use_cpu": True,
         "max_steps": 4,
@@ -127,8 +124,12 @@ def test_generates_to_different_lengths(tmp_path):
 
 def test_refuses_what_it_cannot_do(base, tmp_path):
     def on_rank():
-        with pytest.raises(HSDPError, match="needs a model that hsdp"):
-            make(HSDPTrainer, LLAMA.build(), tmp_path)
+        with pytest.raises(HSDPError, match="takes a subclass"):
+            sharded_trainer(dict)
+        with pytest.raises(HSDPError, match="no option 'level'"):
+            sharded_trainer(hf.Trainer, level=2)
+        with pytest.raises(HSDPError, match="already sharded"):
+            make(sharded_trainer(hf.Trainer, shard_level=2), sharded(base), tmp_path)
         trainer = make(HSDPTrainer, sharded(base), tmp_path)
         with pytest.raises(HSDPError, match="no complete checkpoint"):
             trainer.train(resume_from_checkpoint=True)

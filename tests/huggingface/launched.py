@@ -1,0 +1,12 @@
+import gc
+import os
+
+import torch.distributed as dist
+
+
+def as_if_launched():
+    """Give a forked rank the variables of torchrun, from which Accelerate and Lightning learn of the job."""
+    rank, world = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=world, LOCAL_WORLD_SIZE=world)
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    gc.freeze()  # trainers collect garbage, which would copy all that the rank shares with its parent
