@@ -83,7 +83,9 @@ def hsdp(
         [recompute.mode, recompute.memory_budget, *checkpointing.chosen]
     )
     on_meta = _agree(topology, facts | plan.describe(), plan.on_meta())
-    meshes = {None: topology} | {each: topology if each == mesh else Topology(each) for each in plan.meshes}
+    meshes = {None: topology} | {
+        each: topology if each == mesh else Topology(each, topology.channel) for each in plan.meshes
+    }
 
     checkpointing.apply(agree=coordinator_of(topology.channel).maximum)
     _shard(plan, on_meta, meshes, options)

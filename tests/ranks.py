@@ -8,6 +8,7 @@ import faulthandler
 import functools
 import multiprocessing
 import os
+import socket
 import sys
 import tempfile
 import time
@@ -16,6 +17,7 @@ from contextlib import nullcontext
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -29,6 +31,19 @@ _device = "cpu"
 def rank_device():
     """The type of this rank's device: "cpu" or "npu"."""
     return _device
+
+
+def host_messages(run):
+    """The sizes of the messages that this process sends over Python's sockets during `run()`."""
+    sizes, send = [], socket.socket.sendall
+
+    def count(connection, data):
+        sizes.append(len(data))
+        send(connection, data)
+
+    with patch.object(socket.socket, "sendall", count):
+        run()
+    return sizes
 
 
 def _run_rank(function, rank, world, folder, limit, device, init_group):

@@ -22,6 +22,7 @@ def test_it_learns_a_users_text_with_the_example_config(tmp_path):
     assert last < first - 0.1
 
 
+@pytest.mark.slow
 def test_it_reaches_the_same_loss_on_the_virtual_npu():
     if device_count():
         pytest.skip("the example would take the real device")

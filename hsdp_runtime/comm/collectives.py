@@ -1,28 +1,34 @@
 """Asynchronous collectives on flat buffers, within what HCCL, NCCL and gloo all accept."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from time import perf_counter
+from time import monotonic
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..compat import distributed as backend
-from .host import HostChannel, waited_in_vain
+from .host import HostChannel
 
 KINDS = GATHER, REDUCE_SCATTER, ALL_REDUCE = "all-gather", "reduce-scatter", "all-reduce"
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+#: For each process group, the channel of the mesh that it was last seen in.
+channels_of_groups: WeakKeyDictionary[dist.ProcessGroup, HostChannel] = WeakKeyDictionary()
+_NO_CHANNEL = HostChannel([], None)
 
 
 class Transfer:
     """Collectives in flight. Their buffers must stay alive and untouched until `wait` returns."""
 
-    __slots__ = ("_orphans", "buffers", "sums", "works")
+    __slots__ = ("_channel", "_label", "buffers", "sums", "works")
 
-    def __init__(self, orphans: list[Any] | None = None) -> None:
-        self._orphans = orphans
+    def __init__(self, label: str | None = None) -> None:
+        """`label` is the name under which a unit's collective will be logged."""
+        self._label, self._channel = label, _NO_CHANNEL
         self.works: list[Any] = []
         self.buffers: list[Any] = []
         #: What is left to do after `wait`, where the backend only moved the bytes of a reduce-scatter.
@@ -30,24 +36,60 @@ class Transfer:
 
     def __del__(self) -> None:
         # If a message's buffer dies first, gloo stops reading from that peer for good.
-        if self.works and self._orphans is not None:
-            self._orphans.append((self.works, self.buffers))
+        if self.works and self._label is not None and self._channel is not _NO_CHANNEL:
+            self._channel.orphans.append((self.works, self.buffers))
 
-    def wait(self, what: str) -> None:
-        """Make the current stream wait; on a CPU that is the host."""
+    def launch(self, channel: HostChannel, collective: Callable[..., Any], *args: Any) -> None:
+        """Call `collective`, which returns a `Work`. That can block too, as when a device's queue is full."""
+        if channel.failure is not None:
+            channel.require_working()
+        self._channel, channel.launches = channel, channel.launches + 1
+        if channel.launches_to_skip:
+            channel.launches_to_skip -= 1
+            return
+        what, start = self._label or "a collective", monotonic()
+        channel.waiting, channel.launching, channel.progress = what, self._label, channel.progress + 1
+        try:
+            self.works.append(collective(*args))
+        except BaseException as error:
+            channel.launches -= 1
+            if _comes_from_the_network(error):
+                raise channel.give_up(what, start, _cause(error)) from error
+            raise
+        finally:
+            channel.waiting = channel.launching = None
+
+    def wait(self, what: str) -> float:
+        """Make the current stream wait; on a CPU that is the host. Returns the host's seconds."""
         # On HCCL a second wait, or a Work kept alive, affects later collectives on the same storage.
-        works, self.works = self.works, []
+        works, self.works, channel, start = self.works, [], self._channel, monotonic()
+        channel.waiting = what
         try:
             for work in works:
                 work.wait()
         except RuntimeError as error:
-            raise waited_in_vain(what) from error
+            raise channel.give_up(what, start, _cause(error)) from error
+        finally:
+            channel.waiting = None
+        channel.note_wait(what)
         self.buffers = []
+        return monotonic() - start
 
     def finish_sums(self) -> None:
         sums, self.sums = self.sums, []
         for add in sums:
             add()
+
+
+def _comes_from_the_network(error: BaseException) -> bool:
+    """gloo has no class for its errors, but names its source file in each."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/" in str(error))
+
+
+def _cause(error: BaseException) -> str:
+    if re.search("timed out|timeout", str(error), re.IGNORECASE):
+        return "Another rank did not come in time."
+    return "The backend gave up, as it does when another rank has died."
 
 
 class Communicator:
@@ -57,6 +99,8 @@ class Communicator:
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None = None, exchanges: bool = False) -> None:
+        #: It is told of each launch and wait, and explains a failure.
+        self.channel = channels_of_groups.get(process_group, _NO_CHANNEL) if process_group else _NO_CHANNEL
         self.size = process_group.size() if process_group else 1
         self.rank = process_group.rank() if process_group else 0
         self.process_group: Any = process_group if self.size > 1 else None
@@ -96,7 +140,7 @@ class Communicator:
         received = torch.empty_like(message)
         # It only moves bytes, and fp32 is the one dtype that HCCL's documentation lists for it.
         words = received.view(torch.float32), message.view(torch.float32)
-        transfer.works.append(backend.all_to_all(self.process_group, *words, [], []))
+        transfer.launch(self.channel, backend.all_to_all, self.process_group, *words, [], [])
         transfer.buffers.append(message)
         transfer.sums.append(
             partial(torch.sum, received.view(self.size, -1), 0, dtype=total.dtype, out=total)
@@ -107,15 +151,14 @@ class Communicator:
     ) -> None:
         transfer.buffers += outputs, inputs
         if len(inputs) > 1 and not inputs[0].is_cpu:  # NCCL fuses these into one launch; gloo would copy them
-            transfer.works.append(many(self.process_group, outputs, inputs))
+            transfer.launch(self.channel, many, self.process_group, outputs, inputs)
         else:
             for output, source in zip(outputs, inputs, strict=True):
-                transfer.works.append(one(self.process_group, output, source))
+                transfer.launch(self.channel, one, self.process_group, output, source)
 
     def all_reduce(self, transfer: Transfer, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Transfer:
         if self.size > 1:
-            work = dist.all_reduce(_real(tensor), operation, self.process_group, async_op=True)
-            transfer.works.append(work)
+            transfer.launch(self.channel, dist.all_reduce, _real(tensor), operation, self.process_group, True)
             transfer.buffers.append(tensor)
         return transfer
 
@@ -124,7 +167,7 @@ class Communicator:
         if self.size > 1 and tensor.numel():
             source, transfer = dist.get_global_rank(self.process_group, 0), Transfer()
             raw = tensor.view(-1).view(torch.uint8)
-            transfer.works.append(dist.broadcast(raw, source, self.process_group, async_op=True))
+            transfer.launch(self.channel, dist.broadcast, raw, source, self.process_group, True)
             transfer.wait(what)
 
 
@@ -142,7 +185,7 @@ class Traffic:
 
     def rename(self, name: str) -> None:
         self.name = name
-        self._labels = {kind: f"the {kind} of '{name}'" for kind in KINDS}
+        self.labels = {kind: f"the {kind} of '{name}'" for kind in KINDS}
 
     def reset(self) -> None:
         self.counts = dict.fromkeys(KINDS, 0)
@@ -154,9 +197,7 @@ class Traffic:
         """`contents` tells apart the messages of one unit that carry different parameters."""
         self.counts[kind] += 1
         self.bytes[kind] += message_bytes
-        self._channel.log(self._labels[kind], len(KINDS) * self._unit_id + KINDS.index(kind) + contents)
+        self._channel.log(self.labels[kind], len(KINDS) * self._unit_id + KINDS.index(kind) + contents)
 
     def wait(self, kind: str, transfer: Transfer) -> None:
-        start = perf_counter()
-        transfer.wait(self._labels[kind])
-        self.wait_seconds += perf_counter() - start
+        self.wait_seconds += transfer.wait(self.labels[kind])

@@ -1,23 +1,29 @@
 """From a `DeviceMesh`, or none, to the communicators and the device that the runtime works with."""
 
 import os
+import secrets
+from contextlib import closing
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from ..compat.distributed import adopt_job_timeout
 from ..errors import HSDPError
-from . import accelerator
-from .collectives import Communicator
+from . import accelerator, address
+from .collectives import Communicator, Transfer, channels_of_groups
 from .cpu.gloo import PointToPointCommunicator
-from .host import host_channel
+from .host import HostChannel, host_channel
+from .tree import connect
 
 
 class Topology:
     """This rank's place in a (replicate, shard) mesh."""
 
-    def __init__(self, mesh: DeviceMesh) -> None:
+    def __init__(self, mesh: DeviceMesh, channel: HostChannel | None = None) -> None:
+        """A mesh for some of a model's parameters, such as its experts, uses the model's `channel`."""
         if not isinstance(mesh, DeviceMesh):
             raise HSDPError(f"mesh must be a DeviceMesh or None, not {type(mesh).__name__}.")
         if mesh.ndim > 2:
@@ -39,16 +45,30 @@ class Topology:
         self.size = mesh.size()
         ranks = mesh.mesh.flatten().tolist()
         self.first_rank: int = ranks[0]
-        self.channel = host_channel(ranks, groups[-1], self.device)
+        self.channel = channel or host_channel(ranks, groups[-1], self.device)
+        new = [group for group in groups if group not in channels_of_groups]
+        channels_of_groups.update(dict.fromkeys(groups, self.channel))
+        if self.accelerator.asynchronous:
+            self.channel.distinct(None)  # so that all ranks open their communicators at the same time
+        for group in new:
+            self._open(group)
         self.shard = self._fastest_communicator(groups[-1])
         self.replicate = Communicator(groups[0] if mesh.ndim == 2 else None)
+
+    def _open(self, group: dist.ProcessGroup) -> None:
+        """HCCL connects at a group's first collective, and then waits only two minutes for a late rank."""
+        if group.size() > 1 and dist.get_backend(group) != "fake":
+            adopt_job_timeout(group, self.device)
+            if self.accelerator.asynchronous:
+                nothing = torch.zeros(1, dtype=torch.float32, device=self.device)
+                Communicator(group).all_reduce(Transfer(), nothing).wait("the communicators to open")
 
     def _fastest_communicator(self, group: dist.ProcessGroup) -> Communicator:
         if group.size() == 1 or os.environ.get("HSDP_STANDARD_COLLECTIVES", "0") not in ("", "0"):
             return Communicator(group)
         if not self.accelerator.asynchronous:
             on_gloo = "gloo" in dist.get_backend_config(group)
-            return PointToPointCommunicator(group, self.channel) if on_gloo else Communicator(group)
+            return PointToPointCommunicator(group) if on_gloo else Communicator(group)
         # Between nodes, an all-to-all is slower than a reduce-scatter of twice the bytes.
         shard_groups = self.mesh.mesh.view(-1, group.size()).tolist()
         return Communicator(group, all(len({*map(self._node_of, ranks)}) == 1 for ranks in shard_groups))
@@ -78,16 +98,43 @@ def current_device(device_type: str) -> torch.device:
 
 def default_mesh() -> DeviceMesh:
     """One dimension over all ranks, on an NPU or GPU if there is one. Starts the process group if need be."""
-    found = torch.accelerator.current_accelerator(check_available=True)
-    device_type = found.type if found and found.type != "mps" else "cpu"
     if not dist.is_initialized():
-        if device_type != "cpu":
-            torch.get_device_module(device_type).set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        backend = dist.get_default_backend_for_device(device_type)
-        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            dist.init_process_group(backend)
-        else:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    elif dist.get_backend() == "gloo":
-        device_type = "cpu"
+        start_process_group()
+    device_type = "cpu" if dist.get_backend() == "gloo" else _available_device_type()
     return init_device_mesh(device_type, (dist.get_world_size(),), mesh_dim_names=("shard",))
+
+
+def _available_device_type() -> str:
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return found.type if found and found.type != "mps" else "cpu"
+
+
+def start_process_group(device_type: str | None = None, timeout: timedelta | None = None) -> None:
+    """From a launcher's environment variables, or for this process alone if there are none."""
+    device_type = device_type or _available_device_type()
+    if device_type != "cpu":
+        torch.get_device_module(device_type).set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    backend = dist.get_default_backend_for_device(device_type)
+    store: dist.Store
+    store, rank, size = dist.HashStore(), 0, 1
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        patience = timeout or dist.default_pg_timeout
+        store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+        store.set_timeout(patience)
+        store = _store_for_this_attempt(store, rank, size, patience.total_seconds())
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
+
+
+def _store_for_this_attempt(store: dist.Store, rank: int, size: int, seconds: float) -> dist.Store:
+    """torchrun keeps its store across restarts, and the backends would read the dead ranks' addresses."""
+    ranks = range(size)
+    tree = connect(dist.PrefixStore("hsdp/start", store), ranks, rank, seconds)
+    with closing(HostChannel(ranks, tree)) as channel:
+        attempt = channel.distinct(secrets.token_hex(8) if rank == 0 else None)[0][0]
+        # Left to itself, gloo takes the address that the host's name stands for, which is often loopback.
+        own, server = address.route_to(store) or ("127.0.0.1", "127.0.0.1")
+        servers = [host for host, _ in channel.distinct(server)]
+    for host in filter(None, [tree.address.host, own, *servers]):
+        if not address.is_loopback(host) and (interface := address.interface_with(host)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return dist.PrefixStore(f"hsdp/{attempt}", store)

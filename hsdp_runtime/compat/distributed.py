@@ -18,22 +18,30 @@ all_to_all = _Methods.alltoall_base
 default_store: Callable[[], dist.Store] = distributed_c10d._get_default_store
 
 
-def open_host_group(name: str, rank: int, size: int, like: dist.ProcessGroup, device: torch.device) -> Any:
-    """A gloo group with the timeout of `like`, which only its members have to open.
+def job_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    """That of `group` if the program chose it, and otherwise the one given to `init_process_group`."""
+    own = _timeout_of(group, device)
+    if own not in (None, dist.default_pg_timeout, dist.constants.default_pg_nccl_timeout):
+        return own
+    return _timeout_of(dist.group.WORLD, device) or default_store().timeout  # type: ignore[attr-defined]
+
+
+def adopt_job_timeout(group: dist.ProcessGroup, device: torch.device) -> None:
+    """A mesh makes its groups with the backend's default timeout, whatever the job's is."""
+    if (timeout := job_timeout(group, device)) != _timeout_of(group, device):
+        with suppress(AttributeError, RuntimeError):  # not every backend can change it
+            group.set_timeout(timeout)
+
+
+def _timeout_of(group: Any, device: torch.device) -> Any:
+    with suppress(AttributeError, RuntimeError):  # not every backend shows its options
+        return group._get_backend(device).options._timeout
+    return None
+
+
+def open_gloo_group(name: str, rank: int, size: int, timeout: timedelta) -> Any:
+    """A group that only its members have to open.
 
     `new_group` needs every rank of the job, and shifts the names of the groups that the user makes later.
     """
-    timeout = dist.default_pg_timeout
-    with suppress(AttributeError, RuntimeError):  # not every backend shows its options
-        timeout = like._get_backend(device).options._timeout
-    store = dist.PrefixStore(name, default_store())
-    return dist.ProcessGroupGloo(store, rank, size, timeout)
-
-
-def hang_up(group: Any) -> None:
-    """Close a gloo group's connections, so that ranks waiting on it raise. gloo does that on a timeout."""
-    unused_tag = 2**20
-    for peer in range(group.size()):
-        if peer != group.rank():
-            with suppress(RuntimeError):
-                group.recv([torch.empty(1, device="cpu")], peer, unused_tag).wait(timedelta(milliseconds=1))
+    return dist.ProcessGroupGloo(dist.PrefixStore(name, default_store()), rank, size, timeout)

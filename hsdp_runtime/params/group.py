@@ -63,7 +63,6 @@ class ParamGroup:
         dtypes = (self.format.dtype, self.format.compute_dtype)
         shapes, dims = [param.shape for param in params], [param.dim for param in params]
         self.layout = layout_for(shapes, dtypes, self._shards.size, self.topology.device, dims)
-        self._orphans = first.data_parallel.channel.orphans
         #: The parameters' shards are views of this, until the program gives one of them other memory.
         self.shard: Tensor | None = None
         self._views = [
@@ -94,7 +93,7 @@ class ParamGroup:
 
     def start_gather(self, dtype: torch.dtype, pool: BufferPool, allocate: Allocate) -> Gather:
         layout, ranks = self.layout, self._shards.size
-        gather, outputs = Gather(dtype, Transfer(self._orphans)), []
+        gather, outputs = Gather(dtype, Transfer(self._traffic.labels[GATHER])), []
         if layout.packed_width:
             gather.message = pool.take(ranks * layout.packed_width, dtype)
             outputs.append(gather.message)

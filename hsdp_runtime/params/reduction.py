@@ -75,7 +75,6 @@ class Reduction:
         self._converts = self.message_dtype is not format.compute_dtype or self._message_scale != 1
         #: Equal on ranks whose messages carry the same parameters.
         self.checksum = crc32(" ".join(param.name for param in params).encode())
-        self._orphans = first.data_parallel.channel.orphans
         self.reset()
 
     def reset(self) -> None:
@@ -88,10 +87,13 @@ class Reduction:
         self._pooled: list[Tensor] = []
         self._sent_in_place: list[tuple[ShardedParam, Tensor, int]] = []
 
+    def _transfer(self, kind: str) -> Transfer:
+        return Transfer(self._traffic.labels[kind])
+
     def start_scatter(self, grads: Sequence[Tensor | None], pool: BufferPool) -> int:
         """Start the sum over the shard group, with zeros for None. Returns the bytes of the messages."""
         layout, ranks, dtype = self.layout, self._shards.size, self.message_dtype
-        total, transfer = pool.accelerator.empty(layout.width, self.dtype), Transfer(self._orphans)
+        total, transfer = pool.accelerator.empty(layout.width, self.dtype), self._transfer(REDUCE_SCATTER)
         totals, messages = total.split_with_sizes(layout.splits) if layout.large else [total], []
         grads = layout.as_rows(grads) if layout.dims else grads
         if layout.packed_width:
@@ -157,7 +159,7 @@ class Reduction:
                 message.view(part.shape).copy_(part)
                 if self._message_scale != 1:
                     message.mul_(self._message_scale)
-                in_flight.append(Transfer(self._orphans))
+                in_flight.append(self._transfer(REDUCE_SCATTER))
                 self._shards.reduce_scatter(in_flight[-1], [total], [message])
             self._transfers += in_flight
 
@@ -207,7 +209,7 @@ class Reduction:
         replicas = self._topology.replicate
         if replicas.size > 1 and len(total):
             total = total.to(self.dtype)
-            self._averaging = replicas.all_reduce(Transfer(self._orphans), total)
+            self._averaging = replicas.all_reduce(self._transfer(ALL_REDUCE), total)
             self._traffic.issued(ALL_REDUCE, total.nbytes)
         return total
 

@@ -46,6 +46,10 @@ class Call:
         #: The serial number of the last backward that opened it.
         self.opened_in = -1
 
+    @property
+    def place(self) -> str:
+        return f"{'replay' if self.phase is Phase.REPLAY else 'forward'} of '{self.unit.name}'"
+
     def next_in_backward(self, count: int) -> list[Unit]:
         """The next other units whose weights backward needs."""
         units: list[Unit] = []
@@ -124,6 +128,13 @@ class Backward:
             self.reducer.notice_zero_grad()
         self._running.add(task)
         autograd.after_backward(ended)
+
+    @property
+    def place(self) -> str | None:
+        """How far a running backward has come, or one that has failed and not been cleaned up yet."""
+        if self._outermost is None:
+            return None
+        return "backward" if self._reached is None else f"backward of '{self._reached.unit.name}'"
 
     def is_open(self, unit: Unit) -> bool:
         return unit in [call.unit for call in self.open_calls]

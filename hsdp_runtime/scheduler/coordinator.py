@@ -74,12 +74,21 @@ class Coordinator:
         self.mode = Lockstep(channel)
         #: What `join()` has learnt in earlier blocks.
         self.joined: Lockstep | None = None
+        channel.place = self._place
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Coordinator":
         return self
 
     def maximum(self, values: list[int]) -> list[int] | None:
         return self.mode.maximum(values)
+
+    def runtimes(self) -> list[Any]:
+        schedulers = (reference() for reference in self.schedulers.valuerefs())
+        return list(dict.fromkeys(each.runtime for each in schedulers if each is not None))
+
+    def _place(self) -> str | None:
+        places = (runtime.place for runtime in self.runtimes())
+        return next(filter(None, places), "the optimizer step" if self.mode.is_stepping else None)
 
 
 def coordinator_of(channel: HostChannel) -> Coordinator:

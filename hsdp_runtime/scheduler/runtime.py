@@ -49,6 +49,8 @@ class Runtime:
         self.backward = Backward(self.residency, self.reducer, coordinator)
         #: For each forward call under way, outermost first: what to undo when it ends.
         self.stack: list[list[Callable[[], None]]] = []
+        #: The calls of units among those.
+        self.running: list[Call] = []
         #: The submodules of each unit that ran outside its call since the last optimizer step.
         self.called_directly: set[tuple[Unit, object]] = set()
         self.forget_order()
@@ -76,6 +78,11 @@ class Runtime:
     def is_accumulating(self) -> bool:
         """While this holds no optimizer can step, so unsharded weights stay valid from call to call."""
         return not self.residency.sync or bool(self.reducer.placeholders.params)
+
+    @property
+    def place(self) -> str | None:
+        """Where the model is in its step, for a report. The watchdog reads this from another thread."""
+        return next((call.place for call in self.running[-1:]), self.backward.place)
 
     def catch_up(self) -> None:
         """Notice what happened while we had no control: a failed backward, or `zero_grad()`."""

@@ -79,6 +79,7 @@ class HSDPScheduler:
         self._end_loan()
         undo: list[Callable[[], None]] = []
         runtime.stack.append(undo)
+        runtime.running.append(call)
         try:
             # `torch.func` allows no saved-tensor hooks, so under its transforms the graph keeps the weights.
             builds_graph = is_member and torch.is_grad_enabled() and autograd.transform() is None
@@ -112,6 +113,7 @@ class HSDPScheduler:
         for undo in reversed(runtime.stack.pop()):
             undo()
         if call is not None:
+            runtime.running.pop()
             runtime.end_forward(call, self._hook_outputs(call, outputs) or autograd.in_custom_function())
         if not runtime.stack:
             runtime.end_pass(self.unit)

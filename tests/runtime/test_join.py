@@ -5,17 +5,11 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import host_messages, on_ranks
 from training import Net, compare, data, each, loss_of, make_mesh
 from virtual_npu.timeline import watch
 
 from hsdp_runtime import hsdp, stats
-
-
-def host_messages(run):
-    with torch.profiler.profile() as profile:
-        run()
-    return sum(event.name == "gloo:send" for event in profile.events())
 
 
 @on_ranks(2)
@@ -31,7 +25,7 @@ def test_ranks_that_keep_agreeing_exchange_a_few_messages_whatever_the_depth(mon
             model(data(0))
 
     model = hsdp(Net(depth=24), make_mesh())
-    first, _, third = (host_messages(step) for _ in range(3))
+    first, _, third = (len(host_messages(step)) for _ in range(3))
     assert first > 100 and third <= 15
     assert stats(model).units["layers.0"].gathers == 3 * 5
 

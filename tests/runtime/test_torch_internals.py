@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from training import make_mesh
 
 from hsdp_runtime.comm.host import host_channel
+from hsdp_runtime.comm.mesh import Topology
 from hsdp_runtime.compat import autograd, distributed, modules, tensors
 
 
@@ -119,9 +120,9 @@ def test_a_dtensor_wraps_a_view_as_it_is():
     assert copy.deepcopy(tensor).full_tensor().tolist() == [2, 3, 2]
 
 
-@on_ranks(2, backend_timeout=77)
-def test_the_host_group_has_the_backends_timeout():
-    group = distributed.open_host_group("test", dist.get_rank(), 2, dist.group.WORLD, torch.device("cpu"))
+@on_ranks(2)
+def test_a_gloo_group_opens_with_its_own_timeout():
+    group = distributed.open_gloo_group("test", dist.get_rank(), 2, timedelta(seconds=77))
     total = torch.ones(1)
     group.allreduce(total).wait()
     assert (total.item(), group.options._timeout) == (2, timedelta(seconds=77))
@@ -138,13 +139,15 @@ def may_set_scheduling_policies():
 
 @pytest.mark.skipif(not may_set_scheduling_policies(), reason="scheduling policies cannot be set here")
 @on_ranks(2)
-def test_only_the_host_channels_own_threads_give_way():
+def test_only_the_shortcuts_own_threads_give_way():
     def policies():
         return {thread: os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}
 
     os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-    before = policies()
+    mesh = make_mesh()
     host_channel([0, 1], dist.group.WORLD, torch.device("cpu"))
+    before = policies()
+    Topology(mesh)
     after = policies()
     assert {after[thread] for thread in after.keys() - before.keys()} == {os.SCHED_BATCH}
     assert all(after[thread] == before[thread] for thread in after.keys() & before.keys())

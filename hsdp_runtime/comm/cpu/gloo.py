@@ -1,24 +1,37 @@
 """All-gather and reduce-scatter as point-to-point sends, which need none of gloo's temporary copies."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...compat.distributed import job_timeout, open_gloo_group
 from ..collectives import Communicator, Transfer
 from ..host import HostChannel
 from .copies import add
 
+#: Each channel's gloo groups, by their ranks. Opening one costs a socket for each pair of them.
+_links: WeakKeyDictionary[HostChannel, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
+
 
 class PointToPointCommunicator(Communicator):
-    """It sends over the host channel, whose network thread does not stall a sender."""
+    """It sends over a gloo group of its own, whose network thread does not stall a sender."""
 
-    def __init__(self, process_group: dist.ProcessGroup, channel: HostChannel) -> None:
+    def __init__(self, process_group: dist.ProcessGroup) -> None:
         super().__init__(process_group, exchanges=True)
-        self._link = channel.group
-        self._addresses = [channel.ranks.index(rank) for rank in dist.get_process_group_ranks(process_group)]
+        ranks, links = tuple(dist.get_process_group_ranks(process_group)), _links.setdefault(self.channel, {})
+        if ranks not in links:
+            name = f"hsdp/{self.channel.name}/{ranks[0]}/{hash(ranks)}"
+            timeout = job_timeout(process_group, torch.device("cpu"))
+            with _new_threads_give_way():
+                links[ranks] = open_gloo_group(name, self.rank, self.size, timeout)
+        self._link = links[ranks]
         self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def all_gather(self, transfer: Transfer, outputs: Sequence[Tensor], shards: Sequence[Tensor]) -> None:
@@ -43,21 +56,26 @@ class PointToPointCommunicator(Communicator):
     ) -> None:
         # gloo aborts the process on a message of the wrong size, so the size is part of the tag.
         tag = 2**30 + 2 * (incoming[0].nbytes % (2**29 - 3)) + kind
-        link, addresses, works = self._link, self._addresses, transfer.works
-        try:
-            for peer, into in zip(self._peers, incoming, strict=True):
-                works.append(link.recv([into], addresses[peer], tag))
-            for peer in self._peers:
-                works.append(link.send([outgoing[peer]], addresses[peer], tag))
-        except RuntimeError as error:
-            works.insert(0, _Refused(error))
+        for peer, into in zip(self._peers, incoming, strict=True):
+            transfer.launch(self.channel, self._link.recv, [into], peer, tag)
+        for peer in self._peers:
+            transfer.launch(self.channel, self._link.send, [outgoing[peer]], peer, tag)
 
 
-class _Refused:
-    """A closed connection fails at once. Raising in the wait instead lets the error name the unit."""
+@contextmanager
+def _new_threads_give_way() -> Iterator[None]:
+    """Threads started inside inherit Linux's batch policy, under which waking up preempts no other thread.
 
-    def __init__(self, error: RuntimeError) -> None:
-        self._error = error
-
-    def wait(self) -> None:
-        raise self._error
+    gloo's network thread spins on a lock that a sender holds. With no core to spare, it would preempt that
+    sender and then spin for a whole time slice.
+    """
+    changed = False
+    with suppress(AttributeError, OSError):  # another system, or a sandbox that forbids it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
