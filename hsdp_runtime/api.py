@@ -139,7 +139,7 @@ def _shard(
         scheduler.move_to(runtime, "+".join(names))
     planned_params = (param for unit in plan.units for param in unit.params)
     runtime.pool.pinned.expect(
-        sum(local_part(param.original).nbytes // meshes[param.mesh].shard.size for param in planned_params)
+        sum(local_part(param.stored).nbytes // meshes[param.mesh].shard.size for param in planned_params)
     )
     rounding = RoundingWatch()
     bindings: dict[UnitPlan, UnitBinding] = {}
@@ -148,6 +148,7 @@ def _shard(
             ShardedParam(
                 each.name,
                 each.original,
+                each.encoding,
                 meshes[each.mesh],
                 topology,
                 each.param_dtype(options),

@@ -95,7 +95,9 @@ def full_tensors(params: Iterable[ShardedParam]) -> Iterator[tuple[ShardedParam,
     for scheduler in dict.fromkeys(param.scheduler() for param in wanted):
         assert scheduler is not None
         unit = scheduler.unit
-        for param, weight in zip(unit.params, unit.weights(unit.gather_full_precision()), strict=True):
+        for param, weight in zip(
+            unit.params, unit.weights(unit.gather_full_precision(), as_stored=True), strict=True
+        ):
             if param in wanted:
                 parallel = param.as_parallel(weight)
                 yield param, parallel.full_tensor() if isinstance(parallel, DTensor) else weight

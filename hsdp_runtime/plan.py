@@ -9,15 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from .binding.calls import wrapper_of
 from .binding.install import successor_of
 from .comm.mesh import Topology
 from .compat.modules import buffer_table, child_table, parameter_table
+from .compat.subclasses import is_wrapper
 from .errors import HSDPError
 from .options import Options, ShardLevel
-from .params.checks import find_problem
+from .params.checks import encoding_for, find_problem
+from .params.encoding import PLAIN, Encoding
 from .params.format import compute_dtype
 from .params.param import find_sharded, local_part
 from .scheduler.residency import Traits
@@ -32,12 +33,18 @@ class ParamPlan:
     holders: list[tuple[nn.Module, str]] = field(default_factory=list)
     #: From `param_meshes`.
     mesh: DeviceMesh | None = None
+    encoding: Encoding = PLAIN
+
+    @property
+    def stored(self) -> torch.Tensor:
+        """It has the shape and dtype of what is sharded."""
+        return self.encoding.outline(self.original)
 
     def param_dtype(self, options: Options) -> torch.dtype | None:
         """Batch norm needs its weights in the dtype of its running statistics, and buffers are not cast."""
         statistics = (buffer_table(module).get("running_mean") for module, _ in self.holders)
         is_bound = any(each is not None and each.dtype is self.original.dtype for each in statistics)
-        return None if is_bound else options.param_dtype
+        return None if is_bound or self.encoding.is_packed else options.param_dtype
 
 
 @dataclass(eq=False)
@@ -90,6 +97,7 @@ class Plan:
             param.mesh = chosen.get(id(param.original))
             if problem := find_problem(param.original, topology.mesh, param.mesh):
                 raise HSDPError(f"Parameter '{param.name}' {problem}.")
+            param.encoding = encoding_for(param.original)
         #: The distinct meshes of `param_meshes`, in an order that is equal on all ranks.
         self.meshes = list(dict.fromkeys(param.mesh for param in originals if param.mesh is not None))
         _check_no_overlap(originals)
@@ -139,8 +147,8 @@ class Plan:
         kept, left = set(), self._options.keep_gathered
         for unit in sorted(last_first, key=lambda unit: unit in ends or unit.is_embedding):
             size = sum(
-                local_part(param.original).numel()
-                * compute_dtype(param.original.dtype, param.param_dtype(self._options)).itemsize
+                local_part(param.stored).numel()
+                * compute_dtype(param.stored.dtype, param.param_dtype(self._options)).itemsize
                 for param in unit.params
             )
             if 0 < size <= left:
@@ -159,9 +167,7 @@ class Plan:
             for param in unit.params:
                 state = "trainable" if param.original.requires_grad else "frozen"
                 state += "" if param.mesh is None else f", on a mesh of shape {list(param.mesh.shape)}"
-                facts[f"parameter '{param.name}'"] = (
-                    f"{_kind(param.original)}, {state}, in unit '{unit.name}'"
-                )
+                facts[f"parameter '{param.name}'"] = f"{_kind(param.stored)}, {state}, in unit '{unit.name}'"
         return facts | {f"buffer '{name}'": _kind(buffer) for name, buffer in self._buffers().items()}
 
     def _buffers(self) -> dict[str, torch.Tensor]:
@@ -212,7 +218,7 @@ def _check_no_overlap(params: list[ParamPlan]) -> None:
     spans = sorted(
         (str(tensor.device), tensor.data_ptr(), tensor.nbytes if tensor.is_contiguous() else 1, param.name)
         for param in params
-        if not isinstance(tensor := param.original, DTensor) and not tensor.is_meta and tensor.numel()
+        if not is_wrapper(tensor := param.original) and not tensor.is_meta and tensor.numel()
     )
     for (device, start, size, name), (other_device, other_start, _, other) in pairwise(spans):
         if device == other_device and other_start < start + size:

@@ -9,7 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from ..comm.mesh import Topology
 from ..compat.modules import CONVERT, buffer_table, parameter_table, set_parameter_table
+from ..compat.subclasses import is_wrapper, take_apart
 from ..errors import HSDPError
+from ..params.encoding import PLAIN
 from ..params.param import Link, ShardedParam, find_sharded
 from ..params.tensor import check_owner
 from .convert import Converter
@@ -34,6 +36,7 @@ def install_parameter(binding: UnitBinding, param: ShardedParam, module: nn.Modu
         if isinstance(module, nn.RNNBase):
             binding.recurrent.append(WeakModule(module))
     setattr(module, name, param.param)
+    param.encoding.adopt(module)
     table.owners[name] = (binding, index)
     binding.attributes.append((WeakModule(module), name, index))
 
@@ -44,9 +47,18 @@ def _check_loaded_state(
     """`load_state_dict` always copies into the shards, even with `assign`. It would reword our refusals."""
     metadata["assign_to_params_buffers"] = False
     for name, param in parameter_table(module).items():
-        value = state.get(prefix + name)
-        if find_sharded(param) and isinstance(value, DTensor) and value.device_mesh == param.device_mesh:
+        key, sharded = prefix + name, find_sharded(param)
+        if sharded is None:
+            continue
+        value, encoding = state.get(key), sharded.encoding
+        if isinstance(value, DTensor) and value.device_mesh == param.device_mesh:
             check_owner(value, param)
+        elif isinstance(value, torch.Tensor) and encoding.can_quantise(value):
+            state[key] = encoding.quantise(value)
+        elif encoding is not PLAIN and is_wrapper(value) and not isinstance(value, DTensor):
+            state[key] = take_apart(value)[0][0]
+        if extra := [each for each in encoding.extra_state() if f"{key}.{each}" in state]:
+            encoding.load_extra_state({each: state.pop(f"{key}.{each}") for each in extra})
 
 
 def retire(original: torch.Tensor, sharded: ShardedParam) -> None:

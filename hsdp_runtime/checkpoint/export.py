@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from ..compat.subclasses import is_wrapper
 from ..errors import HSDPError
 from ..huggingface import adapters, models
 from ..huggingface.weight_files import WEIGHTS
@@ -60,7 +61,11 @@ def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -
             "Call load_pretrained(), load() or init_weights() first."
         )
     sharded = full_tensors(entry.sharded for entry in wanted if entry.sharded)
-    values = {tensors.entry_of(param.param): on_host(full) for param, full in sharded if tensors.is_first}
+    values = {
+        tensors.entry_of(param.param): param.encoding.export(full)
+        for param, full in sharded
+        if tensors.is_first
+    }
     values |= {entry: entry.read() for entry in wanted if not entry.sharded}
     for key, entry in entries.items():
         if entry in values:
@@ -73,6 +78,12 @@ def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -
 
 
 def _write(model: nn.Module, state: dict[str, Any], folder: Path) -> None:
+    if not adapters.is_peft_model(model):
+        for key in (key for key, value in state.items() if is_wrapper(value)):
+            raise HSDPError(
+                f"'{key}' is a {type(state[key]).__name__}, which safetensors cannot hold. "
+                "Use torch.save on the result of full_state_dict()."
+            )
     if (
         models.is_transformers_model(model)
         or models.is_diffusers_model(model)

@@ -131,8 +131,10 @@ def _check_fit(name: str, node: Node, current: torch.Tensor, reader: Reader) -> 
         raise HSDPError(f"The checkpoint is of a different model: its '{name}' is not a tensor.")
     dtype, shape = reader.describe(node, current)
     grows = not isinstance(current, nn.Parameter) and current.shape == (0,)  # a buffer yet to be sized
-    # One-byte dtypes hold quantised values, which a cast would not convert.
+    grows |= ".quant_state." in name  # bitsandbytes keeps a weight's settings there, as text
+    # One-byte dtypes and packed weights hold quantised values, which a cast would not convert.
     casts = all(each.is_floating_point and each.itemsize > 1 for each in (dtype, current.dtype))
+    casts &= not ((sharded := find_sharded(current)) and sharded.encoding.is_packed)
     if (shape != current.shape and not grows) or (dtype != current.dtype and not casts):
         raise HSDPError(
             f"The checkpoint is of a different model: its '{name}' is {dtype} of shape {list(shape)}, "

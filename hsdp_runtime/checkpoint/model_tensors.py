@@ -34,9 +34,18 @@ class TensorEntry:
         self.uninitialised = tensor.is_meta
         self._value = tensor
 
+    @property
+    def is_packed(self) -> bool:
+        return self.sharded is not None and self.sharded.encoding.is_packed
+
+    def can_quantise(self, full: torch.Tensor) -> bool:
+        return self.sharded is not None and self.sharded.encoding.can_quantise(full)
+
     def write(self, full: torch.Tensor) -> None:
         """Keep this rank's shard of `full`. An uninitialised tensor counts as such until `commit`."""
         if self.sharded:
+            if self.can_quantise(full):
+                full = self.sharded.encoding.quantise(full)
             self.sharded.local.copy_(part_of(full, self.sharded.spec))
         elif self.uninitialised:
             self._value = full.detach().to(self._device, self.tensor.dtype, copy=True).contiguous()

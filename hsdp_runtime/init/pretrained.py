@@ -13,7 +13,7 @@ from ..errors import HSDPError
 from ..huggingface import adapters, models
 from ..huggingface.conversion import Conversion, KeyMap, key_map_for
 from ..huggingface.weight_files import WeightFiles
-from ..model import box_of
+from ..model import ShardedParam, box_of, find_sharded
 from .weights import adapter_steps, initialise
 
 
@@ -73,11 +73,17 @@ class _Match:
     def __init__(self, tensors: ModelTensors, files: WeightFiles, ignore: list[str]) -> None:
         self._files, self._ignore = files, ignore
         self.base = adapters.base_of(tensors.model)
+        #: The scales of quantised weights, each with its weight and that one's key for it.
+        self._scales: dict[str, tuple[ShardedParam, str]] = {}
         if files.holds_adapter:
             state = adapters.adapter_state(tensors.model, files.meta_tensors)
             self.key_map = KeyMap(state)
         else:
             state = adapters.base_state(self.base)
+            for name, sharded in [(name, find_sharded(value)) for name, value in state.items()]:
+                if sharded is not None:
+                    for key, value in sharded.encoding.extra_state().items():
+                        state[f"{name}.{key}"], self._scales[f"{name}.{key}"] = value, (sharded, key)
             self.key_map = key_map_for(self.base, state)
         self._state = state
         self._entries = {name: tensors.entry_of(value) for name, value in state.items()}
@@ -132,7 +138,13 @@ class _Match:
 
     def _check_fit(self, name: str, found: torch.Tensor) -> None:
         expected, entry = self._state[name], self._entries[name]
-        if entry and (found.shape != expected.shape or _is_quantised(found) != _is_quantised(expected)):
+        if entry and entry.can_quantise(found):  # that makes its scales too
+            self._names.update(key for key, (owner, _) in self._scales.items() if owner is entry.sharded)
+        elif entry and (
+            found.shape != expected.shape
+            or _is_quantised(found) != _is_quantised(expected)
+            or (entry.is_packed and found.dtype != expected.dtype)
+        ):
             raise HSDPError(
                 f"'{name}' is {found.dtype} {list(found.shape)} in '{self._files.name}' but {expected.dtype} "
                 f"{list(expected.shape)} in the model. Build it from the checkpoint's config, or leave "
@@ -162,7 +174,7 @@ class _Match:
     def load(self, conversion: Conversion) -> None:
         entry = self._entries[conversion.name]
         sharded = entry and self._is_source(conversion.name, conversion) and entry.sharded
-        if sharded and conversion.stacks_rows:
+        if sharded and conversion.stacks_rows and not sharded.encoding.is_packed:
             box = box_of(sharded.spec)
             for row, place in enumerate(sharded.local, box[0].start):
                 place.copy_(conversion.run(self._files.read, row)[conversion.name][0][box[1:]])
@@ -171,6 +183,9 @@ class _Match:
             entry = self._entries.get(name)
             if entry and self._is_source(name, conversion):
                 entry.write(full)
+            elif name in self._scales and name in self._names:
+                owner, key = self._scales[name]
+                owner.encoding.load_extra_state({key: full})
             elif name in self._names and not entry:  # extra state, which only its module knows how to take
                 self.base.load_state_dict({name: full.clone()}, strict=False)
 

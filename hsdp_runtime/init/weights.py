@@ -47,6 +47,11 @@ def initialise(
     """Fill all of `entries`, or raise. Committing them is left to the caller."""
     if not entries:
         return
+    if packed := [entry.name for entry in entries if entry.is_packed]:
+        raise HSDPError(
+            f"The quantised {listed(packed)} cannot be initialised at random. Fill them with "
+            "load_pretrained() or load(), or quantise a model that has its weights."
+        )
     if seed is None:
         seed = int(torch.randint(2**62, (), device="cpu"))
     model, context = tensors.model, InitContext(tensors, entries)

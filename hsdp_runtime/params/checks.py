@@ -1,4 +1,4 @@
-"""Why a parameter cannot be sharded. Each function returns the rest of a sentence about it, or None."""
+"""How a parameter can be sharded, or why not. A problem is the rest of a sentence about the parameter."""
 
 import reprlib
 
@@ -8,8 +8,21 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from ..compat.subclasses import is_wrapper, take_apart
 from ..compat.tensors import torch_misplaces_rows
-from .param import sharded_spec
+from .encoding import PLAIN, Encoding, Packed, Wrapped
+from .four_bit import FourBit, is_four_bit
+from .param import local_part, sharded_spec
+
+
+def encoding_for(original: torch.Tensor) -> Encoding:
+    local = local_part(original)
+    if is_four_bit(local):
+        return FourBit(local)
+    if not is_wrapper(local):
+        return PLAIN
+    inner = [(part.shape, part.dtype) for part in take_apart(local)[0]]
+    return Wrapped(local) if inner == [(local.shape, local.dtype)] else Packed(local)
 
 
 def find_problem(original: torch.Tensor, mesh: DeviceMesh, own_mesh: DeviceMesh | None) -> str | None:
@@ -27,17 +40,27 @@ def find_problem(original: torch.Tensor, mesh: DeviceMesh, own_mesh: DeviceMesh 
 def _tensor_problem(original: torch.Tensor) -> str | None:
     if nn.parameter.is_lazy(original):
         return "is lazy and has no shape yet. Run one forward before hsdp()"
-    if original.layout != torch.strided or not (type(original) is DTensor or _is_plain(original)):
+    if original.layout != torch.strided or not (type(original) is DTensor or _is_known(original)):
         return (
-            f"is a {type(original).__name__} with layout {original.layout}, not a plain dense tensor. "
-            "Register it as a buffer or pass it in ignored_params, so that it stays whole"
+            f"is a {type(original).__name__} with layout {original.layout}, not a plain dense tensor or "
+            "a subclass with __tensor_flatten__. Register it as a buffer or pass it in ignored_params, so "
+            "that it stays whole"
         )
+    if encoding_for(original).is_packed and (original.requires_grad or isinstance(original, DTensor)):
+        return (
+            f"is a quantised {type(local_part(original)).__name__}, which can be sharded only if it is "
+            "frozen and not a DTensor. Call requires_grad_(False) on it, or pass it in ignored_params"
+        )
+    if getattr(getattr(original, "quant_state", None), "packing_format_for_cpu", False):
+        return "has been repacked by bitsandbytes for inference on this CPU. Call hsdp() before evaluating"
     if original.grad is not None:
         return "already has a gradient, which sharding would lose. Step, or call zero_grad(), before hsdp()"
     return None
 
 
-def _is_plain(param: torch.Tensor) -> bool:
+def _is_known(param: torch.Tensor) -> bool:
+    if is_wrapper(param):
+        return not isinstance(param, DTensor)
     return type(param).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not param.is_quantized
 
 

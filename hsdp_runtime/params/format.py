@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..comm.accelerator import Accelerator, BufferPool
 from ..comm.collectives import Transfer
+from .layout import ShardLayout
 
 Issue = Callable[[Tensor], None]
 
@@ -28,9 +29,15 @@ class Format:
             compute_dtype(dtype, param_dtype),
             accelerator,
         )
+        #: The dtype in which shards travel to a unit that computes.
+        self.wire_dtype = self.compute_dtype
 
     def allocate(self, numel: int, pool: BufferPool) -> Tensor:
         return self.accelerator.empty(numel, self.dtype)
+
+    def prepare(self, shard: Tensor, layout: ShardLayout, dtype: torch.dtype) -> tuple[Tensor, ShardLayout]:
+        """The flat shard that is sent for a gather in `dtype`, and where its tensors lie."""
+        return shard, layout
 
     def send(self, shard: Tensor, dtype: torch.dtype, transfer: Transfer, issue: Issue) -> None:
         """Call `issue` with the shard's values on the device and in `dtype`."""
@@ -52,7 +59,7 @@ class Format:
         def copy_and_issue() -> None:
             for source, target in pairwise([shard, *copies]):
                 target.copy_(source, non_blocking=True)
-            issue(copies[-1])
+            issue(copies[-1] if copies else shard)
             if not transfer.works:  # a group of one rank has no collective to wait for
                 transfer.works.append(self.accelerator.record())
 

@@ -1,5 +1,6 @@
 """The parameters of a unit that travel together: one mesh, one format, one flat shard, both directions."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
@@ -12,8 +13,10 @@ from torch import Tensor
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import GATHER, Communicator, Traffic, Transfer
 from ..options import Options
+from .encoding import PLAIN
 from .format import Format, OffloadedFormat
-from .layout import layout_for
+from .hooked_format import HookedFormat
+from .layout import ShardLayout, layout_for
 from .param import ShardedParam
 from .reduction import Reduction
 from .unsharded import UnshardedParameter
@@ -24,7 +27,14 @@ _grad_dtype = attrgetter("grad_dtype")
 
 
 def _kind(param: ShardedParam) -> object:
-    return param.topology, param.dtype, param.param_dtype, param.on_host, bool(param.shape)
+    return (
+        param.topology,
+        param.dtype,
+        param.param_dtype,
+        param.on_host,
+        bool(param.shape),
+        param.encoding.has_hooks,
+    )
 
 
 def in_group_order(params: Iterable[ShardedParam]) -> list[ShardedParam]:
@@ -42,10 +52,10 @@ def make_groups(params: Sequence[ShardedParam], options: Options, traffic: Traff
 class Gather:
     """A group's all-gather in flight. Small weights arrive in `message`, and large ones in `buffer`."""
 
-    __slots__ = ("buffer", "dtype", "message", "nbytes", "transfer")
+    __slots__ = ("buffer", "dtype", "layout", "message", "nbytes", "transfer")
 
-    def __init__(self, dtype: torch.dtype, transfer: Transfer) -> None:
-        self.dtype, self.transfer, self.nbytes = dtype, transfer, 0
+    def __init__(self, dtype: torch.dtype, layout: ShardLayout, transfer: Transfer) -> None:
+        self.dtype, self.layout, self.transfer, self.nbytes = dtype, layout, transfer, 0
         self.message: Tensor | None = None
         self.buffer: Tensor | None = None
 
@@ -59,7 +69,11 @@ class ParamGroup:
         # Scalars are not split, so they are gathered from this rank alone.
         self._shards = self.topology.shard if first.shape else Communicator()
         kind = OffloadedFormat if first.on_host else Format
-        self.format = kind(first.dtype, first.param_dtype, self.topology.accelerator)
+        self.format: Format = kind(first.dtype, first.param_dtype, self.topology.accelerator)
+        if first.encoding.has_hooks:
+            self.format = HookedFormat(self.format, params, options)
+        #: Whether some of its weights are shown as tensor subclasses.
+        self.is_encoded = any(param.encoding is not PLAIN for param in params)
         dtypes = (self.format.dtype, self.format.compute_dtype)
         shapes, dims = [param.shape for param in params], [param.dim for param in params]
         self.layout = layout_for(shapes, dtypes, self._shards.size, self.topology.device, dims)
@@ -92,8 +106,9 @@ class ParamGroup:
         return shard
 
     def start_gather(self, dtype: torch.dtype, pool: BufferPool, allocate: Allocate) -> Gather:
-        layout, ranks = self.layout, self._shards.size
-        gather, outputs = Gather(dtype, Transfer(self._traffic.labels[GATHER])), []
+        shard, ranks = self._flat_copy(pool) if self.shard is None else self.shard, self._shards.size
+        shard, layout = self.format.prepare(shard, self.layout, dtype)
+        gather, outputs = Gather(dtype, layout, Transfer(self._traffic.labels[GATHER])), []
         if layout.packed_width:
             gather.message = pool.take(ranks * layout.packed_width, dtype)
             outputs.append(gather.message)
@@ -101,28 +116,28 @@ class ParamGroup:
             buffer = gather.buffer = allocate(layout.unsharded_numel, dtype)
             outputs += [buffer.narrow(0, start, length) for start, length in layout.spans]
         if outputs:
-            issue = partial(self._all_gather, gather.transfer, outputs)
-            shard = self._flat_copy(pool) if self.shard is None else self.shard
+            issue = partial(self._all_gather, gather.transfer, outputs, layout.splits)
             gather.transfer.buffers.append(shard)
             self.format.send(shard, dtype, gather.transfer, issue)
             gather.nbytes = ranks * layout.width * dtype.itemsize if ranks > 1 else 0
         return gather
 
-    def _all_gather(self, transfer: Transfer, outputs: list[Tensor], shard: Tensor) -> None:
-        parts = shard.split_with_sizes(self.layout.splits) if len(outputs) > 1 else [shard]
+    def _all_gather(
+        self, transfer: Transfer, outputs: list[Tensor], splits: list[int], shard: Tensor
+    ) -> None:
+        parts = shard.split_with_sizes(splits) if len(outputs) > 1 else [shard]
         self._shards.all_gather(transfer, outputs, parts)
 
     def finish_gather(self, gather: Gather, pool: BufferPool, allocate: Allocate) -> Tensor:
         """Make the compute stream wait, and return the unsharded buffer."""
         self._traffic.wait(GATHER, gather.transfer)
-        buffer = (
-            allocate(self.layout.unsharded_numel, gather.dtype) if gather.buffer is None else gather.buffer
-        )
+        layout = gather.layout
+        buffer = allocate(layout.unsharded_numel, gather.dtype) if gather.buffer is None else gather.buffer
         if gather.message is not None:
-            self.layout.packings[gather.dtype].unpack(gather.message, buffer)
+            layout.packings[gather.dtype].unpack(gather.message, buffer)
             pool.give_back(gather.message)
-        for index, order in self.layout.interleaved.items():
-            order.restore(buffer[self.layout.starts[index] :])
+        for index, order in layout.interleaved.items():
+            order.restore(buffer[layout.starts[index] :])
         return buffer
 
     def discard_gather(self, gather: Gather, pool: BufferPool) -> None:
@@ -137,16 +152,37 @@ class ParamGroup:
     def reclaim(self, buffer: Tensor) -> Tensor:
         """If views of the last buffer live on, bring them up to date and use that buffer again."""
         lent, self._lent = self._lent() if self._lent else None, None
-        return buffer if lent is None else buffer.new_empty(0).set_(lent, 0, buffer.shape, (1,)).copy_(buffer)
+        if lent is None or lent.nbytes() < buffer.nbytes:
+            return buffer
+        return buffer.new_empty(0).set_(lent, 0, buffer.shape, (1,)).copy_(buffer)
 
-    def unsharded_params(self, buffer: Tensor) -> list[Tensor]:
-        """A view of `buffer` for each parameter, with no autograd history yet."""
+    def _hooked(self, buffer: Tensor) -> HookedFormat | None:
+        """The format, if `buffer` holds what its hooks made and not the parameters' values."""
+        format = self.format
+        return format if isinstance(format, HookedFormat) and buffer.dtype is format.wire_dtype else None
+
+    def param_at(self, buffer: Tensor, offset: int) -> ShardedParam:
+        """The parameter that an element of an unsharded buffer belongs to."""
+        if self.is_encoded and (hooked := self._hooked(buffer)):
+            return hooked.param_at(offset)
+        starts, positions = self.layout.by_start
+        return self.params[positions[bisect_right(starts, offset) - 1]]
+
+    def unsharded_params(self, buffer: Tensor, as_stored: bool = False) -> list[Tensor]:
+        """A view of `buffer` for each parameter, with no autograd history yet.
+
+        Unless `as_stored`, each has the tensor subclass that its module expects.
+        """
+        if self.is_encoded and (hooked := self._hooked(buffer)):
+            return hooked.decode(buffer)
         weights = []
         for counter, shape, stride, start, param in self._views:
             weight = counter.detach()
             weight.data = buffer.as_strided(shape, stride, start)  # this keeps the version counter
             weight.__dict__, weight.__class__ = param.attributes, UnshardedParameter
             weights.append(weight)
+        if self.is_encoded and not as_stored:
+            return [param.encoding.show(weight) for param, weight in zip(self.params, weights, strict=True)]
         return weights
 
     # From gradients to shards

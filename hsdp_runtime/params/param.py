@@ -16,8 +16,10 @@ from ..comm.mesh import Topology
 from ..compat import tensors
 from ..compat.autograd import accumulation_hooks, gradient_hooks
 from ..compat.optimizers import allow_wide_grad, assign_grad
+from ..compat.subclasses import is_wrapper
 from ..errors import HSDPError
 from . import dispatch  # noqa: F401  it gives ShardedTensor its operators
+from .encoding import PLAIN, Encoding
 from .layout import shard_dim, shard_range
 from .placement import part_of
 from .tensor import Origin, ShardedTensor, spec_with
@@ -62,6 +64,8 @@ def sharded_spec(original: torch.Tensor, mesh: DeviceMesh) -> tensors.Spec:
 
 
 def _dim_for(original: torch.Tensor, ranks: int) -> int:
+    if is_wrapper(local_part(original)):  # FSDP's hooks expect to be given rows
+        return 0
     if not isinstance(original, DTensor):
         return shard_dim(original.shape, ranks)
     # All ranks must choose alike, so this goes by the first rank's part, which is the largest.
@@ -83,6 +87,7 @@ class ShardedParam:
         self,
         name: str,
         original: torch.Tensor,
+        encoding: Encoding,
         topology: Topology,
         data_parallel: Topology,
         param_dtype: torch.dtype | None,
@@ -94,12 +99,14 @@ class ShardedParam:
         #: The unit's mesh, over which gradients are averaged. It is `topology` but for `param_meshes`.
         self.data_parallel = data_parallel
         self._stays_offloaded = offload
+        self.encoding, outline = encoding, encoding.outline(original)
+        stored = encoding.store(local_part(original), topology, has_values)
         #: The unsharded shape.
-        self.shape = local_part(original).shape
+        self.shape = stored.shape
         self.stride = torch.empty(self.shape, device="meta").stride()
         ranks = topology.shard
         #: The dimension that is sharded, and the index of this rank's part.
-        self.dim = _dim_for(original, ranks.size)
+        self.dim = _dim_for(outline, ranks.size)
         self.rows: tuple[Any, ...] = (...,)
         if self.shape:
             mine = slice(*shard_range(self.shape[self.dim], ranks.size, ranks.rank))
@@ -108,23 +115,23 @@ class ShardedParam:
         self.local_stride = tensors.contiguous_strides(self.local_shape)
         home = "cpu" if offload else topology.device
         if has_values:
-            value = torch.empty(self.shape, dtype=original.dtype, device=topology.device)
-            if not original.is_meta:
-                value.copy_(local_part(original).detach())
+            value = torch.empty(self.shape, dtype=stored.dtype, device=topology.device)
+            if not stored.is_meta:
+                value.copy_(stored.detach())
             topology.broadcast(value, f"the first value of '{name}'")
             self.local = value[self.rows].to(home, copy=True).contiguous()
         else:
-            self.local = torch.zeros((), dtype=original.dtype, device=home).expand(self.local_shape)
-        self.spec = sharded_spec(original, topology.mesh)
+            self.local = torch.zeros((), dtype=stored.dtype, device=home).expand(self.local_shape)
+        self.spec = sharded_spec(outline, topology.mesh)
         self.parallel_spec = tensors.spec_of(original) if isinstance(original, DTensor) else None
         self._make_param(original.requires_grad)
-        self.attributes.update(original.__dict__, **{LINK: Link(self)})
+        self.attributes.update(encoding.attributes(original), **{LINK: Link(self)})
         for hook in (gradient_hooks(original) or {}).values():
             self.param.register_hook(hook)
         for hook in (accumulation_hooks(original) or {}).values():
             self.param.register_post_accumulate_grad_hook(hook)
         #: The dtype in which gradients are kept: fp32 for a half-precision parameter with a main copy.
-        self.grad_spec, self.grad_dtype = self.spec, original.dtype
+        self.grad_spec, self.grad_dtype = self.spec, stored.dtype
         self._uninitialised, self._poisoned = not has_values, False
         self.grad_had_history = False
         #: The unsharded weight's `.data` was taken, through which a write does not move the version counter.
@@ -150,6 +157,9 @@ class ShardedParam:
         twin._make_param(self.param.requires_grad, memo.get(id(self.param)))
         memo[id(self.param)], twin.counter = twin.param, self.counter.clone()
         twin.grad_spec, twin.grad_dtype = self.spec, self.local.dtype
+        if self.encoding is not PLAIN:
+            twin.encoding = copy.deepcopy(self.encoding, memo)
+            twin.attributes.update(twin.encoding.attributes(self.param), **{LINK: Link(twin)})
         return twin
 
     @property
@@ -172,7 +182,10 @@ class ShardedParam:
             probe = convert(self.local.new_empty(0))
             # Frameworks move a model to its device out of habit, which must not undo `cpu_offload`.
             is_habit = self._stays_offloaded and probe.device == self.topology.device
-            local = self.local.to(probe.dtype) if is_habit else convert(self.local)
+            if self.encoding.is_packed:
+                local = self.local if is_habit else self.local.to(probe.device)
+            else:
+                local = self.local.to(probe.dtype) if is_habit else convert(self.local)
         if local is not self.local:
             self.rebind(local.contiguous())
 
@@ -209,7 +222,7 @@ class ShardedParam:
     def uninitialised(self) -> bool:
         """Built on the meta device and not written since."""
         if self._poisoned:
-            self._uninitialised = self._poisoned = lacks_values(self.local)
+            self._uninitialised = self._poisoned = lacks_values(self._markable)
         return self._uninitialised
 
     @uninitialised.setter
@@ -220,7 +233,12 @@ class ShardedParam:
         """The user's own code will fill the shard, perhaps through `.data`, which no counter sees."""
         if self.uninitialised:
             self._poisoned = True
-            poison(self.local)
+            poison(self._markable)
+
+    @property
+    def _markable(self) -> torch.Tensor:
+        """Packed bytes that are kept in a float dtype may look like NaNs."""
+        return self.local.view(-1).view(torch.uint8) if self.encoding.is_packed else self.local
 
     def keep_gradients_in(self, dtype: torch.dtype) -> None:
         self.grad_spec, self.grad_dtype = spec_with(self.spec, dtype), dtype

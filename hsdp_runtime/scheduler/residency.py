@@ -79,6 +79,7 @@ class Unit:
         self.regroup(flatten=True)
         self.counters = [param.counter for param in self.params]
         self.is_parallel = any(param.parallel_spec for param in self.params)
+        self.is_encoded = any(group.is_encoded for group in self.groups)
         self.residency = Residency.SHARDED
         #: One flat buffer of weights for each group, while unsharded.
         self.buffers: list[torch.Tensor] = []
@@ -145,20 +146,26 @@ class Unit:
     @internal()
     def require_current_weights(self) -> None:
         """Compare this rank's rows of the unsharded weights with its shards."""
-        for param, weight in zip(self.params, self.weights(self.buffers), strict=True):
-            rows = weight[param.rows].contiguous()
-            if not torch.equal(*(each.view(-1).view(torch.uint8) for each in (rows, param.local.to(rows)))):
+        for param, weight in zip(self.params, self.weights(self.buffers, as_stored=True), strict=True):
+            if param.encoding.has_hooks:  # the weight no longer shows the shard's values
+                is_current = self._stamp[1:] == [*map(version_of, self._memory)]
+            else:
+                rows = weight[param.rows].contiguous()
+                is_current = torch.equal(
+                    *(x.view(-1).view(torch.uint8) for x in (rows, param.local.to(rows)))
+                )
+            if not is_current:
                 raise HSDPError(
                     f"'{param.name}' was written through to_local() inside a level-1 accumulation, where the "
                     "other ranks cannot learn of it. Write the parameter itself, on every rank."
                 )
         self._stamp = [Origin.exposures, *map(version_of, self._memory)]
 
-    def weights(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def weights(self, buffers: Sequence[torch.Tensor], as_stored: bool = False) -> list[torch.Tensor]:
         """The unsharded value of each of `params`."""
         weights: list[torch.Tensor] = []
         for group, buffer in zip(self.groups, buffers, strict=True):
-            weights += group.unsharded_params(buffer)
+            weights += group.unsharded_params(buffer, as_stored)
         return weights
 
     @property
@@ -176,7 +183,7 @@ class Unit:
             self._is_initialised = True
         gathers, size = [], 0
         for group in self.groups:
-            dtype = group.format.dtype if full_precision else group.format.compute_dtype
+            dtype = group.format.dtype if full_precision else group.format.wire_dtype
             gathers.append(group.start_gather(dtype, self.pool, allocate))
             size += gathers[-1].nbytes
         self.traffic.issued(GATHER, size)

@@ -1,7 +1,6 @@
 """Keeps a unit's weights out of the autograd graph, and unshards them again when backward reads one."""
 
-from bisect import bisect_right
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from ..compat.autograd import SavedTensorHooks, backward_id, count_modes, internal
 from ..compat.checkpointing import Operator, OperatorMode, never_compile
+from ..compat.subclasses import Blueprint, is_wrapper, take_apart
 from ..compat.tensors import Spec, base_of, local_of, make_dtensor, spec_of, storage_id, version_of
 from ..errors import HSDPError
 from .backward import Call
@@ -22,7 +22,7 @@ Geometry = tuple[torch.Size, tuple[int, ...], Any]
 class _SavedWeight:
     """Where a weight, or a view of one, lies in its unit's buffers."""
 
-    __slots__ = ("cast", "counter", "geometry", "group", "spec", "version")
+    __slots__ = ("cast", "counter", "dtype", "geometry", "group", "spec", "version")
 
     def __init__(self, group: int, geometry: Geometry, counter: torch.Tensor) -> None:
         self.group, self.geometry = group, geometry
@@ -31,6 +31,15 @@ class _SavedWeight:
         #: For a cast of the weight: its dtype, and the view of the cast that was saved.
         self.cast: tuple[torch.dtype, Geometry] | None = None
         self.spec: Spec | None = None
+        #: For a view of packed bytes: the dtype that it reads them as.
+        self.dtype: torch.dtype | None = None
+
+
+class _SavedSubclass(NamedTuple):
+    """A quantised weight, whose inner tensors are saved one by one."""
+
+    blueprint: Blueprint
+    parts: list[Any]
 
 
 class SavedWeightHooks:
@@ -45,7 +54,7 @@ class SavedWeightHooks:
         self._outer: Any = parent._outer if isinstance(parent, SavedWeightHooks) else outer
         #: The weights behind the casts that a `CastWatcher` has seen.
         self.casts: WeakKeyDictionary[torch.UntypedStorage, tuple[int, Geometry]] | None = None
-        self._is_plain = not call.unit.is_parallel
+        self._is_plain = not (call.unit.is_parallel or call.unit.is_encoded)
         self._may_cast = torch.float32 in [buffer.dtype for buffer in call.unit.buffers]
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, Geometry] | None:
@@ -68,7 +77,24 @@ class SavedWeightHooks:
         # Detached, since an output that is saved as it is would keep its own node alive.
         return self._outer[0](tensor) if self._outer else (tensor.detach(), version_of(tensor))
 
-    def _as_weight(self, tensor: torch.Tensor) -> _SavedWeight | None:
+    def _as_packed(self, tensor: torch.Tensor) -> _SavedWeight | _SavedSubclass | None:
+        if is_wrapper(tensor):
+            parts, blueprint = take_apart(tensor.detach())
+            is_weight = any(storage_id(part) in self._groups for part in parts)
+            return _SavedSubclass(blueprint, [*map(self.pack, parts)]) if is_weight else None
+        unit, group = self._call.unit, self._groups.get(storage_id(tensor))
+        if group is None or unit.buffers[group].dtype is not torch.uint8:
+            return None
+        offset = int(tensor.storage_offset())
+        param = unit.groups[group].param_at(unit.buffers[group], offset * tensor.itemsize)
+        saved = _SavedWeight(group, (tensor.shape, tensor.stride(), offset), param.counter)
+        saved.dtype = tensor.dtype
+        return saved
+
+    def _as_weight(self, tensor: torch.Tensor) -> _SavedWeight | _SavedSubclass | None:
+        unit = self._call.unit
+        if unit.is_encoded and (packed := self._as_packed(tensor)):
+            return packed
         local = local_of(tensor) if type(tensor) is DTensor else tensor
         place = self.locate(local)
         is_cast = place is None and local.itemsize == 2
@@ -76,9 +102,8 @@ class SavedWeightHooks:
             place = self._source_of_cast(local)
         if place is None:
             return None
-        group = self._call.unit.groups[place[0]]
-        starts, positions = group.layout.by_start
-        saved = _SavedWeight(*place, group.params[positions[bisect_right(starts, place[1][2]) - 1]].counter)
+        group, (_, _, offset) = place
+        saved = _SavedWeight(*place, unit.groups[group].param_at(unit.buffers[group], offset).counter)
         if is_cast:
             saved.cast = local.dtype, (local.shape, local.stride(), local.storage_offset())
         if local is not tensor:
@@ -104,6 +129,8 @@ class SavedWeightHooks:
     def unpack(self, saved: Any) -> torch.Tensor:
         if type(saved) is _SavedWeight:
             return self._regather(saved) if not count_modes() else self._regather_unseen(saved)
+        if type(saved) is _SavedSubclass:
+            return saved.blueprint.build([*map(self.unpack, saved.parts)])
         if self._outer:
             return self._outer[1](saved)
         tensor, version = saved
@@ -120,7 +147,8 @@ class SavedWeightHooks:
             self._runtime.residency.unshard(unit, Phase.REPLAY)
         if version_of(saved.counter) != saved.version and not self._outer:
             raise self._modified(f"weight of shape {list(saved.geometry[0])}", saved.counter, saved.version)
-        weight = unit.buffers[saved.group].as_strided(*saved.geometry)
+        buffer = unit.buffers[saved.group]
+        weight = (buffer if saved.dtype is None else buffer.view(saved.dtype)).as_strided(*saved.geometry)
         if saved.cast is not None:
             weight = weight.to(saved.cast[0]).as_strided(*saved.cast[1])
         return weight if saved.spec is None else make_dtensor(weight, saved.spec)

@@ -174,6 +174,15 @@ class HSDPScheduler:
         with torch.enable_grad():
             PostBackwardFunction.apply(state, param.param)
 
+    def unsharded_buffer(self, param: ShardedParam) -> torch.Tensor:
+        """The buffer that holds the parameter's weight, for a view that is used after the unit's forward."""
+        unit = self.unit
+        if not unit.buffers:
+            self.runtime.residency.unshard(unit, Phase.REPLAY)
+        return next(
+            each for group, each in zip(unit.groups, unit.buffers, strict=True) if param in group.params
+        )
+
     def expect_direct_gradient(self, param: ShardedParam) -> None:
         route_direct_gradient(param)
 
@@ -241,7 +250,7 @@ class HSDPScheduler:
                 for group, buffer in zip(unit.groups, buffers, strict=True):
                     # Replicas must stay equal, even after an edit that drew random numbers.
                     group.topology.broadcast(buffer, f"the edited weights of '{unit.name}'")
-                for param, weight in zip(unit.params, unit.weights(buffers), strict=True):
+                for param, weight in zip(unit.params, unit.weights(buffers, as_stored=True), strict=True):
                     param.local.copy_(weight[param.rows])
                     param.uninitialised = False
         finally:

@@ -1,0 +1,46 @@
+"""Tensor subclasses that wrap other tensors: taking them apart, and putting them together again."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+#: Whether a tensor's class says which tensors it holds, and can be built from them.
+is_wrapper: Any = is_traceable_wrapper_subclass
+#: Inside this context, `__torch_function__` of subclasses is not called.
+plain_functions = torch._C.DisableTorchFunctionSubclass
+
+
+class Blueprint(NamedTuple):
+    """All of a wrapper but its plain inner tensors."""
+
+    kind: Any
+    context: Any
+    shape: torch.Size
+    stride: tuple[int, ...]
+    #: By attribute name: a wrapper's blueprint, or None for a plain tensor.
+    parts: dict[str, Any]
+    #: What the class lists beside its tensors, such as a DTensor's mesh.
+    others: dict[str, Any]
+
+    def build(self, tensors: Iterable[torch.Tensor], like: torch.Tensor | None = None) -> Any:
+        """With `like`, the wrapper has that tensor's shape in place of the original's."""
+        rest = iter(tensors)
+        inner = {name: part.build(rest, like) if part else next(rest) for name, part in self.parts.items()}
+        shape, stride = (self.shape, self.stride) if like is None else (like.shape, like.stride())
+        return self.kind.__tensor_unflatten__(inner | self.others, self.context, shape, stride)
+
+
+def take_apart(wrapper: Any) -> tuple[list[torch.Tensor], Blueprint]:
+    """The plain tensors in `wrapper`, at any depth, and how to put such tensors together."""
+    names, context = wrapper.__tensor_flatten__()
+    blueprint, tensors = Blueprint(type(wrapper), context, wrapper.shape, wrapper.stride(), {}, {}), []
+    for name in names:
+        part = getattr(wrapper, name)
+        if isinstance(part, torch.Tensor):
+            inner, blueprint.parts[name] = take_apart(part) if is_wrapper(part) else ([part], None)
+            tensors += inner
+        else:
+            blueprint.others[name] = part
+    return tensors, blueprint

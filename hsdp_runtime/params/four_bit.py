@@ -1,0 +1,151 @@
+"""bitsandbytes' 4-bit weights. Their packed bytes are sharded, and every rank keeps the scales."""
+
+import copy
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..comm.mesh import Topology
+from ..compat.subclasses import plain_functions
+from .encoding import Encoding
+from .operators import mapped
+from .unsharded import UnshardedParameter
+
+# Room for the settings that bitsandbytes keeps as JSON, whose length differs between ranks.
+_SETTINGS_BYTES = 1024
+_NESTED_BLOCK = 256
+_VIEWS = frozenset({"view", "t"})
+
+
+def is_four_bit(tensor: Tensor) -> bool:
+    library = sys.modules.get("bitsandbytes.nn.modules")
+    return library is not None and isinstance(tensor, library.Params4bit)
+
+
+def _functions() -> Any:
+    return sys.modules["bitsandbytes.functional"]
+
+
+class FourBit(Encoding):
+    is_packed = True
+    #: bitsandbytes' `QuantState`, which the module shares. `store` makes it, and it is then updated in place.
+    state: Any
+
+    def __init__(self, original: Any) -> None:
+        names = ("blocksize", "compress_statistics", "quant_type", "quant_storage")
+        self._settings = {name: getattr(original, name) for name in names}
+        self._is_quantised = original.quant_state is not None
+        self._shape = torch.Size(original.quant_state.shape if self._is_quantised else original.shape)
+        self._is_transposed = False
+
+    def outline(self, original: Tensor) -> Tensor:
+        if self._is_quantised:
+            return original.data
+        dtype = self._settings["quant_storage"]
+        return torch.empty((self._shape.numel() + 1) // (2 * dtype.itemsize), 1, dtype=dtype, device="meta")
+
+    def store(self, original: Any, topology: Topology, has_values: bool) -> Tensor:
+        """A weight that is not quantised yet is quantised here, as it would be on its way to the device."""
+        self._device, packed = topology.device, self.outline(original)
+        if original.is_meta:
+            self.state = self._blank_state()
+        elif self._is_quantised:
+            self.state = copy.deepcopy(original.quant_state)
+            self.state.to(self._device)
+        else:
+            packed, self.state = self._quantised(original.data)
+        if has_values:  # the bytes will be the first rank's, so the scales must be too
+            state = {key: self._sendable(key, value) for key, value in self.extra_state().items()}
+            for value in state.values():
+                topology.broadcast(value, "the scales of a 4-bit weight")
+            self.load_extra_state(state)
+        return packed
+
+    def _sendable(self, key: str, value: Tensor) -> Tensor:
+        if key.startswith("quant_state"):
+            value = torch.nn.functional.pad(value, (0, _SETTINGS_BYTES - len(value)), value=ord(" "))
+        return value.to(self._device).contiguous()
+
+    def _quantised(self, weight: Tensor) -> tuple[Tensor, Any]:
+        return _functions().quantize_4bit(weight.detach().to(self._device).contiguous(), **self._settings)
+
+    def _blank_state(self) -> Any:
+        """That of one block, with room for the scales of all."""
+        size = self._settings["blocksize"]
+        state, blocks = self._quantised(torch.ones(1, size, device="cpu"))[1], -(-self._shape.numel() // size)
+        state.shape, state.absmax = self._shape, state.absmax.new_zeros(blocks)
+        if state.nested:
+            state.state2.absmax = state.state2.absmax.new_zeros(-(-blocks // _NESTED_BLOCK))
+        return state
+
+    def attributes(self, original: Tensor) -> dict[str, Any]:
+        return original.__dict__ | {"quant_state": self.state, "bnb_quantized": True, "module": None}
+
+    def adopt(self, module: Any) -> None:
+        module.quant_state = self.state
+        # On some CPUs, evaluation would repack the weight in place, into another shape.
+        module.support_avx512bf16_for_cpu = False
+        # transformers replaces GPT-2's layers too, whose checkpoints hold the weight the other way round.
+        self._is_transposed = getattr(getattr(module, "source_cls", None), "__name__", None) == "Conv1D"
+
+    def show(self, weight: Tensor) -> Tensor:
+        weight.__class__ = Params4bit
+        return weight
+
+    def can_quantise(self, value: Tensor) -> bool:
+        shape = self._shape[::-1] if self._is_transposed else self._shape
+        return value.shape == shape and value.is_floating_point() and value.itemsize > 1
+
+    def quantise(self, value: Tensor) -> Tensor:
+        packed, state = self._quantised(value.T if self._is_transposed else value)
+        vars(self.state).update(vars(state))
+        return packed
+
+    def extra_state(self) -> dict[str, Tensor]:
+        return self.state.as_dict(packed=True)
+
+    def load_extra_state(self, state: Mapping[str, Tensor]) -> None:
+        values = {key: value.clone() for key, value in (self.extra_state() | dict(state)).items()}
+        vars(self.state).update(vars(_functions().QuantState.from_dict(values, self._device)))
+
+
+class Params4bit(UnshardedParameter):
+    """The unsharded weight. It has the name of bitsandbytes' class, by which PEFT knows to dequantise it.
+
+    bitsandbytes keeps a view of it for backward, but not through `save_for_backward`. A real view would keep
+    every unit unsharded until then, so its views are `_DeferredView`s.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with plain_functions():
+            result = func(*mapped(_resolved, args), **mapped(_resolved, kwargs or {}))
+            source: Any = args[0] if getattr(func, "__name__", None) in _VIEWS else None
+            if type(source) not in (Params4bit, _DeferredView) or result.dtype is not source.dtype:
+                return result
+            return result if torch.compiler.is_compiling() else _DeferredView.of(result, source)
+
+
+class _DeferredView(Tensor):
+    """It has no data. Each use finds its place in the unit's buffer, which is gathered again if need be."""
+
+    place: tuple[Any, torch.Size, tuple[int, ...], Any]
+
+    __torch_function__ = vars(Params4bit)["__torch_function__"]
+
+    @staticmethod
+    def of(view: Tensor, source: Any) -> Tensor:
+        deferred = torch.empty(0, dtype=view.dtype, device="cpu").as_subclass(_DeferredView)
+        param = source.place[0] if type(source) is _DeferredView else source.sharded
+        deferred.place = param, view.shape, view.stride(), view.storage_offset()
+        return deferred
+
+
+def _resolved(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, _DeferredView):
+        return tensor
+    param, *geometry = tensor.place
+    return param.scheduler().unsharded_buffer(param).as_strided(*geometry)
