@@ -173,8 +173,11 @@ class BufferPool:
         return True
 
     def end_step(self) -> None:
-        """A device's allocator caches by itself, and the optimizer can use the memory meanwhile."""
         self.pinned.expect(0)
+        self.release_idle()
+
+    def release_idle(self) -> None:
+        """A device's allocator caches by itself, and the loss or the optimizer can use the memory."""
         if self.accelerator.asynchronous:
             self._idle.clear()
 

@@ -147,7 +147,8 @@ class Reduction:
             for total, grad in zip(totals, grads, strict=True)
             for piece in zip(total.split(step), grad.view(ranks, -1).split(step, dim=1), strict=True)
         ]
-        buffers = [pool.take(max(part.numel() for _, part in pieces), dtype) for _ in pieces[:2]]
+        turns = [pieces[first::2] for first in range(min(len(pieces), 2))]
+        buffers = [pool.take(max(part.numel() for _, part in turn), dtype) for turn in turns]
 
         def send() -> None:
             in_flight: deque[Transfer] = deque()

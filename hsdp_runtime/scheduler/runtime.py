@@ -197,4 +197,5 @@ class Runtime:
             residency.evict()
         else:
             residency.reshard_idle()
+        self.pool.release_idle()
         self.pool.accelerator.finish_host_copies()
