@@ -138,13 +138,17 @@ class Communicator:
     def _exchange(self, transfer: Transfer, total: Tensor, message: Tensor) -> None:
         """An all-to-all in half precision, summed by the receiver, moves half the bytes and casts nothing."""
         received = torch.empty_like(message)
-        # It only moves bytes, and fp32 is the one dtype that HCCL's documentation lists for it.
-        words = received.view(torch.float32), message.view(torch.float32)
-        transfer.launch(self.channel, backend.all_to_all, self.process_group, *words, [], [])
-        transfer.buffers.append(message)
+        self.all_to_all(transfer, received, message)
         transfer.sums.append(
             partial(torch.sum, received.view(self.size, -1), 0, dtype=total.dtype, out=total)
         )
+
+    def all_to_all(self, transfer: Transfer, received: Tensor, message: Tensor) -> None:
+        """Row r of the flat `message` goes to rank r, and row r of `received` comes from it."""
+        # It only moves bytes, and fp32 is the one dtype that HCCL's documentation lists for it.
+        words = received.view(torch.float32), message.view(torch.float32)
+        transfer.launch(self.channel, backend.all_to_all, self.process_group, *words, [], [])
+        transfer.buffers += received, message
 
     def _issue(
         self, transfer: Transfer, one: Any, many: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor]

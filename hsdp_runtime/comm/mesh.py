@@ -64,7 +64,7 @@ class Topology:
                 Communicator(group).all_reduce(Transfer(), nothing).wait("the communicators to open")
 
     def _fastest_communicator(self, group: dist.ProcessGroup) -> Communicator:
-        if group.size() == 1 or os.environ.get("HSDP_STANDARD_COLLECTIVES", "0") not in ("", "0"):
+        if group.size() == 1 or standard_collectives_only():
             return Communicator(group)
         if not self.accelerator.asynchronous:
             on_gloo = "gloo" in dist.get_backend_config(group)
@@ -88,6 +88,11 @@ class Topology:
 
     def can_reduce(self, dtype: torch.dtype) -> bool:
         return self.device.type != "npu" or self.size == 1 or dtype.to_real() != torch.float64
+
+
+def standard_collectives_only() -> bool:
+    """Whether the user has ruled out the all-to-all and point-to-point sends."""
+    return os.environ.get("HSDP_STANDARD_COLLECTIVES", "0") not in ("", "0")
 
 
 def current_device(device_type: str) -> torch.device:
