@@ -1,4 +1,4 @@
-"""Optimizer hooks, gradients wider than their parameter, and `GradScaler`'s check on DTensors."""
+"""Optimizer hooks, gradients wider than their parameter, and the parts of Muon."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils import _foreach_utils
 
@@ -14,6 +15,9 @@ from .tensors import local_of, make_dtensor, set_data, set_grad, spec_of
 
 #: torch 2.10 added the official way to let a gradient's dtype differ from its parameter's.
 HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")
+
+#: The two parts of Muon's step that depend on the whole matrix.
+orthogonalise, muon_learning_rate = _zeropower_via_newtonschulz, _adjust_lr
 
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
 

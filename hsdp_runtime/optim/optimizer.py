@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
-from torch.optim import Optimizer
+from torch.optim import Muon, Optimizer
 
 from ..compat.optimizers import run_load_post_hooks, run_load_pre_hooks, step_without_hooks
 from ..model import local_part, require_final_gradients, weights_changed
@@ -18,6 +18,8 @@ from .elementwise import COUNTERS, swappable_keys
 from .kernels import step_elementwise
 from .loading import MAIN_KEY, check_kind, match_states
 from .main_param import sync_main_grad
+from .muon import MuonStep, can_have_owner
+from .owners import compute_on_owners
 from .param_entry import ParamEntry, State
 from .recipe import Recipe
 from .spec import Group, OptimizerSpec, settings_of
@@ -90,10 +92,21 @@ class ShardedOptimizer(Optimizer):
             elif self._spec.elementwise:
                 self._update(entries, {})
             else:
-                for entry in entries:
+                self._update_matrices()
+        return loss
+
+    def _update_matrices(self) -> None:
+        owned = []
+        for group in self.param_groups:
+            for entry in self._entries_in(group):
+                if entry.param.grad is None:
+                    continue
+                if self._spec.optimizer_class is Muon and can_have_owner(entry, group):
+                    owned.append(MuonStep(entry, group, self.state[entry.param]))
+                else:
                     with self._delegating([entry], {}):
                         step_unsharded(self._stock, entry)
-        return loss
+        compute_on_owners(owned)
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         with torch.enable_grad():

@@ -1,7 +1,7 @@
 """Steps torch's optimizers that need unsharded matrices, one matrix at a time.
 
-On DTensors, Adafactor fails and Muon does for matrices with fewer rows than there are ranks. On a gathered
-matrix both do exactly the unsharded arithmetic.
+Every rank gathers the matrix and does exactly the unsharded arithmetic. That serves Adafactor, and Muon where
+a matrix cannot have an owner.
 """
 
 from typing import Any
