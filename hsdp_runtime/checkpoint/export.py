@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,17 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from ..comm.pipeline import PipelineGroup
 from ..compat.subclasses import is_wrapper
 from ..errors import HSDPError
 from ..huggingface import adapters, models
 from ..huggingface.weight_files import WEIGHTS
 from ..model import full_tensors, unshard
+from .export_stages import join_exports
+from .folder import becomes_visible
 from .model_tensors import ModelTensors, listed, on_host
+from .names import StageNames, plain_name
+from .ranks import Model, ModelRanks
 
 _MODEL_FILE = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -29,24 +35,56 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return _collect(ModelTensors(model, "full_state_dict()"), lambda tensor: True)
 
 
-def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+def save_pretrained(
+    model: Model, folder: str | os.PathLike[str], *, group: PipelineGroup | None = None
+) -> None:
     """Write what `from_pretrained` opens: the adapters of a PEFT model, or else all weights.
 
-    Call it on all ranks. Rank 0 writes, and all return when it is done.
+    Call it on all ranks. Rank 0 writes, and all return when it is done. `group` joins the stages of a
+    pipeline, for which `model` may be a list of this rank's modules. Each stage's first rank then writes.
     """
-    tensors = ModelTensors(model, "save_pretrained()")
-    with tensors.ranks.fail_together():
-        target = Path(folder).expanduser()
-        if tensors.is_first:
-            target.mkdir(parents=True, exist_ok=True)
+    ranks = ModelRanks(model, "save_pretrained()", group)
+    modules = [ModelTensors(module, "save_pretrained()") for module in ranks.modules]
+    names = [plain_name(name) for each in modules for name, _ in each.model.named_parameters()]
+    stages = StageNames(ranks, (), names)
+    with ExitStack() as stack:
+        with ranks.fail_together():
+            stages.require_unique()
+            target, name = Path(folder).expanduser(), None
+            if ranks.is_coordinator:
+                target.mkdir(parents=True, exist_ok=True)
+                # A write that fails must leave an earlier export as it was.
+                name = Path(stack.enter_context(tempfile.TemporaryDirectory(None, ".partial-", target))).name
+        draft = target / ranks.broadcast(name)
+        own = [f"{ranks.stage:05}-{index:05}" for index in range(len(modules))]
+        with ranks.fail_together():
+            for tensors, part in zip(modules, own, strict=True):
+                _export(tensors, draft / part)
+        parts = sorted(draft / part for stage in ranks.distinct(own) for part in stage)
+        with ranks.fail_together():
+            if ranks.is_coordinator:
+                for part in parts:
+                    _require_visible(part)
+                whole, *others = parts
+                if others:
+                    join_exports(parts, whole := draft / "joined")
+                _publish(whole, target)
+                stack.close()
+
+
+def _export(tensors: ModelTensors, folder: Path) -> None:
     state = _collect(tensors, adapters.export_filter(tensors.model))
-    # PEFT runs a prompt encoder to save its output. Only rank 0 saves, so all ranks unshard it first.
+    # PEFT runs a prompt encoder to save its output. Only one rank saves, so all ranks unshard it first.
     with unshard(adapters.prompt_encoders(tensors.model)), tensors.ranks.fail_together():
         if tensors.is_first:
-            # A write that fails must leave an earlier export as it was.
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as draft:
-                _write(tensors.model, state, Path(draft))
-                _publish(Path(draft), target)
+            _require_visible(folder.parent)
+            folder.mkdir()
+            _write(tensors.model, state, folder)
+
+
+def _require_visible(folder: Path) -> None:
+    if not becomes_visible(folder):
+        raise HSDPError(f"'{folder}' is not here. Export to a filesystem that all stages share.")
 
 
 @torch.no_grad()

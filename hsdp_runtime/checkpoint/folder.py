@@ -1,10 +1,9 @@
-"""The files of a checkpoint: a pointer file names a subfolder, and that holds the data and a manifest."""
+"""The folder at a checkpoint's path: each save has a subfolder, and a pointer file names the latest."""
 
-import hashlib
-import json
 import os
 import re
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,21 +11,42 @@ from typing import Any
 
 from ..compat.dcp import METADATA_FILE
 from ..errors import HSDPError
+from .manifest import MANIFEST, OUR_FILE, DamagedCheckpoint, write_synced
 
-FORMAT_VERSION = 1
 POINTER = "hsdp-latest"
-MANIFEST = "manifest.json"
 
-# Nothing is ever deleted that does not have one of these names.
-_OUR_FOLDER = re.compile(r"hsdp-[0-9a-f]{16}")
-_OUR_FILE = re.compile(r"__[\d_]+\.(distcp|json)|\.metadata(\.tmp)?|manifest\.json|hsdp-latest")
+# Nothing is ever deleted from a folder with another name. In format 1, saves had no numbers.
+_OUR_FOLDER = re.compile(r"hsdp-(?:(?P<number>[0-9]{6,})-)?[0-9a-f]{16}")
+_VISIBLE_WITHIN_SECONDS = 10.0
 
 
 def as_path(path: Any) -> Path:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "://" in text:
         raise HSDPError(f"path must name a folder on a filesystem that all ranks share, not {path!r}.")
-    return Path(text).expanduser()
+    return Path(text).expanduser().absolute()
+
+
+def make_root(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise HSDPError(f"'{path}' is a file, but a checkpoint is a folder. Choose another path.")
+    path.mkdir(parents=True, exist_ok=True)
+
+
+def becomes_visible(path: Path) -> bool:
+    """Whether a file or folder that another rank has made or seen shows on this host within some seconds.
+
+    NFS remembers for a while that a name was missing. Opening a folder makes it ask the server again.
+    """
+    deadline, pause = time.monotonic() + _VISIBLE_WITHIN_SECONDS, 0.01
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause := min(2 * pause, 1.0))
+        for parent in reversed(path.parents):
+            with suppress(OSError):
+                os.close(os.open(parent, os.O_RDONLY))
+    return True
 
 
 @contextmanager
@@ -44,62 +64,70 @@ def locked(path: Path, exclusive: bool) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def fresh_folder(path: Path) -> Iterator[Path]:
-    """Make a new subfolder of `path`.
+def _number(folder: Path) -> int:
+    match = _OUR_FOLDER.fullmatch(folder.name)
+    return int((match and match["number"]) or 0)
 
-    If the block publishes it, the older subfolders are removed afterwards. If not, the new one is.
-    """
-    if path.exists() and not path.is_dir():
-        raise HSDPError(f"'{path}' is a file, but a checkpoint is a folder. Choose another path.")
-    path.mkdir(parents=True, exist_ok=True)
+
+def _subfolders(path: Path) -> list[Path]:
+    """The latest first."""
+    found = (each for each in path.iterdir() if _OUR_FOLDER.fullmatch(each.name) and not each.is_symlink())
+    return sorted(found, key=_number, reverse=True)
+
+
+def older_folders(path: Path) -> list[Path]:
+    """The finished saves before the latest, the latest first. If the pointer is damaged, all of them."""
+    finished = [folder for folder in _subfolders(path) if (folder / MANIFEST).exists()]
+    with suppress(OSError, HSDPError):
+        latest = _follow_pointer(path)
+        return [folder for folder in finished if folder != latest and _number(folder) <= _number(latest)]
+    return finished
+
+
+@contextmanager
+def fresh_folder(path: Path, keep: int) -> Iterator[Path]:
+    """Make a new subfolder of `path`. Unless the block publishes it, it is removed again."""
     with locked(path, exclusive=True):
         # A killed save may have left files that fill the disk, so remove them first.
-        _remove_stale(path)
-        folder = path / f"hsdp-{secrets.token_hex(8)}"
+        _keep_latest(path, keep)
+        number = max(map(_number, _subfolders(path)), default=0) + 1
+        folder = path / f"hsdp-{number:06}-{secrets.token_hex(8)}"
         folder.mkdir()
         try:
             yield folder
         finally:
             if not (path / POINTER).exists():
                 _remove(folder)
-            _remove_stale(path)
+            _keep_latest(path, keep)
 
 
-def _remove_stale(path: Path) -> None:
-    """Remove the subfolders that the pointer does not name. If the pointer is damaged, remove nothing."""
+def _keep_latest(path: Path, keep: int) -> None:
+    """Remove all but the latest `keep` finished saves. If the pointer is damaged, remove nothing."""
     with suppress(OSError, HSDPError):
-        current = _follow_pointer(path)
-        for folder in path.iterdir():
-            if _OUR_FOLDER.fullmatch(folder.name) and folder != current and not folder.is_symlink():
+        kept = [_follow_pointer(path), *older_folders(path)][:keep]
+        for folder in _subfolders(path):
+            if folder not in kept:
                 _remove(folder)
 
 
 def _remove(folder: Path) -> None:
     with suppress(OSError):
+        # The manifest goes first, so that a folder that is removed in part does not count as finished.
+        (folder / MANIFEST).unlink(missing_ok=True)
         for file in folder.iterdir():
-            if _OUR_FILE.fullmatch(file.name):
+            if OUR_FILE.fullmatch(file.name):
                 file.unlink()
         folder.rmdir()
 
 
-def publish(folder: Path, contents: dict[str, Any]) -> None:
-    """Finish `folder` with its manifest, and make it the checkpoint in one atomic step."""
-    manifest = {"format_version": FORMAT_VERSION, **contents}
-    write_synced(folder / MANIFEST, json.dumps({**manifest, "sha256": _digest(manifest)}, indent=1) + "\n")
+def publish(folder: Path) -> None:
+    """Make the finished `folder` the latest checkpoint, in one atomic step."""
     write_synced(folder / POINTER, folder.name + "\n")
     # torch before 2.14 syncs the metadata without flushing it first.
     for each in (folder / METADATA_FILE, folder, folder.parent):
         _sync(each)
     os.replace(folder / POINTER, folder.parent / POINTER)
     _sync(folder.parent)
-
-
-def write_synced(file: Path, text: str) -> None:
-    with open(file, "w", encoding="utf-8") as stream:
-        stream.write(text)
-        stream.flush()
-        os.fsync(stream.fileno())
 
 
 def _sync(path: Path) -> None:
@@ -112,9 +140,9 @@ def _sync(path: Path) -> None:
 
 
 def _follow_pointer(path: Path) -> Path:
-    name = (path / POINTER).read_text("ascii", "replace").strip()
+    name = (path / POINTER).read_text("utf-8-sig", "replace").strip()
     if not _OUR_FOLDER.fullmatch(name) or not (path / name).is_dir():
-        raise HSDPError(
+        raise DamagedCheckpoint(
             f"'{path / POINTER}' names the subfolder {name[:40]!r}, which is missing. "
             "The file is damaged, or the checkpoint was copied in part."
         )
@@ -122,55 +150,10 @@ def _follow_pointer(path: Path) -> Path:
 
 
 def current_folder(path: Path) -> Path:
-    """The subfolder that holds the checkpoint at `path`, which may be that subfolder itself."""
+    """The folder that holds the data of the checkpoint at `path`: its latest subfolder, or `path` itself."""
     if (path / POINTER).exists():
         return _follow_pointer(path)
-    if (path / MANIFEST).exists():
+    if (path / MANIFEST).exists() or (path / METADATA_FILE).exists():
         return path
-    raise HSDPError(f"There is no checkpoint at '{path}': '{path / POINTER}' is missing.")
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    file = folder / MANIFEST
-    try:
-        manifest = json.loads(file.read_bytes())
-        version = manifest["format_version"]
-        is_newer = version > FORMAT_VERSION
-    except FileNotFoundError:
-        raise HSDPError(f"'{file}' is missing, or on a filesystem that not all ranks share.") from None
-    except (ValueError, TypeError, KeyError) as error:
-        raise HSDPError(f"'{file}' is corrupted: {error!r}.") from error
-    # A newer format may use other checksums, so the version is checked first.
-    if is_newer:
-        raise HSDPError(
-            f"'{file}' has the newer format version {version}; this release reads up to {FORMAT_VERSION}. "
-            "Upgrade hsdp_runtime."
-        )
-    if manifest.pop("sha256", None) != _digest(manifest):
-        raise HSDPError(f"'{file}' is corrupted: its checksum does not match.")
-    for name in manifest["files"]:
-        if not _OUR_FILE.fullmatch(name):
-            raise HSDPError(f"'{file}' lists {name!r}, which is not a file of a checkpoint.")
-    return manifest
-
-
-def _digest(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
-
-
-def checksum(file: Path) -> dict[str, Any]:
-    digest, size = hashlib.sha256(), 0
-    with open(file, "rb") as stream:
-        while block := stream.read(2**20):
-            digest.update(block)
-            size += len(block)
-    return {"bytes": size, "sha256": digest.hexdigest()}
-
-
-def verify(file: Path, expected: dict[str, Any]) -> None:
-    if not file.is_file():
-        raise HSDPError(f"'{file}' is missing.")
-    if (size := file.stat().st_size) != expected["bytes"]:
-        raise HSDPError(f"'{file}' is truncated or corrupted: it has {size} bytes, not {expected['bytes']}.")
-    if checksum(file) != expected:
-        raise HSDPError(f"'{file}' is corrupted: its checksum does not match the manifest.")
+    kind = DamagedCheckpoint if path.is_dir() and older_folders(path) else HSDPError
+    raise kind(f"There is no checkpoint at '{path}': '{path / POINTER}' is missing.")

@@ -1,108 +1,127 @@
 """A model's part of a checkpoint: its `state_dict()`, and the buffers that this leaves out."""
 
-from collections.abc import Callable, Iterable
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..compat.dcp import EXTRA_STATE, WRAPPER_NAMES, transient_buffer_names
+from ..compat.dcp import EXTRA_STATE, transient_buffer_names
 from ..compat.modules import buffer_table
 from ..errors import HSDPError
 from ..model import find_sharded, is_unsharded, uninitialised_tensors, weights_changed
+from .names import listed, name_clash, plain_name
+from .pieces import fingerprint, piece_of
 from .reader import Reader
-from .values import Node, is_tensor
-from .writer import Writer, json_tensor
-
-_KEY = "structure.model"
+from .values import Node, encode, is_tensor
+from .writer import MODEL_KEY, Writer
 
 
-def _plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
-
-
-def listed(names: Iterable[str]) -> str:
-    first, *others = names
-    return f"'{first}'" + (f" and {len(others)} more" if others else "")
+def _name_of(key: str) -> str:
+    """A key starts with its module's position in the rank's list, which is no part of the name."""
+    return plain_name(key.partition(".")[2])
 
 
 class ModelState:
-    """A model under the names that it has without any wrappers."""
+    """A rank's modules, under the names that their contents have without any wrappers."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model.module if isinstance(model, DistributedDataParallel) else model
-        if is_unsharded(model):
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._model = nn.ModuleList(
+            each.module if isinstance(each, DistributedDataParallel) else each for each in modules
+        )
+        if is_unsharded(self._model):
             raise HSDPError("It works on the shards. Call it outside `with model.unsharded():`.")
-        self._uninitialised = set(map(id, uninitialised_tensors(model)))
-        named = self._model.named_parameters(remove_duplicate=False)
-        self.params = {_plain_name(name): param for name, param in named}
-        self._state = self._model.state_dict(keep_vars=True)
-        self._keys = {_plain_name(key): key for key in self._state}
-        self._transient = {
-            _plain_name(f"{prefix}.{name}".lstrip(".")): buffer
+        self._uninitialised = set(map(id, uninitialised_tensors(self._model)))
+        self.params: dict[str, torch.Tensor] = {}
+        for key, param in self._model.named_parameters(remove_duplicate=False):
+            if self.params.setdefault(_name_of(key), param) is not param:
+                raise name_clash([_name_of(key)])
+        # Each module makes its own, since its hooks may not expect a prefix.
+        self._states = [module.state_dict(keep_vars=True) for module in self._model]
+        self._persistent = [
+            (plain_name(key), value) for state in self._states for key, value in state.items()
+        ]
+        self._transient = [
+            (_name_of(f"{prefix}.{name}"), buffer)
             for prefix, module in self._model.named_modules(remove_duplicate=False)
             for name, buffer in buffer_table(module).items()
             if name in transient_buffer_names(module) and buffer is not None
-        }
+        ]
+        self.names = list(dict(self._persistent))
 
     def save(self, writer: Writer) -> None:
-        for name, key in self._keys.items():
-            if id(self._state[key]) in self._uninitialised:
+        for name, value in self._persistent:
+            if id(value) in self._uninitialised:
                 raise HSDPError(f"'{name}' was built on the meta device and has no values to save yet.")
-        state = {name: writer.encode(self._state[key], f"model.{name}") for name, key in self._keys.items()}
-        transient = {
-            name: writer.add(buffer, f"model.{name}")
-            for name, buffer in self._transient.items()
+        with_values = [
+            (name, buffer)
+            for name, buffer in self._transient
             if not (buffer.is_meta or id(buffer) in self._uninitialised)
+        ]
+        structure = {
+            part: {name: writer.encode(value, f"model.{name}") for name, value in _once_each(values).items()}
+            for part, values in (("state", self._persistent), ("transient", with_values))
         }
-        writer.add(json_tensor({"state": state, "transient": transient}), _KEY)
+        writer.add_structure(structure, MODEL_KEY)
 
-    def stage(self, reader: Reader, device: torch.device) -> Callable[[], None]:
-        """Check and read everything, and return the function that puts it into the model."""
-        saved = reader.json(_KEY)
-        if missing := [name for name in self._keys if name not in saved["state"]]:
+    def stage(self, reader: Reader, all_names: Collection[str], device: torch.device) -> Callable[[], None]:
+        """Check and read everything, and return the function that puts it into the model.
+
+        `all_names` also has the names in the other stages of a pipeline.
+        """
+        stages = reader.json_of_each_stage(MODEL_KEY)
+        saved = ChainMap(*(each["state"] for each in stages))
+        saved_transient = ChainMap(*(each["transient"] for each in stages))
+        if missing := [name for name in self.names if name not in saved]:
             raise HSDPError(f"The checkpoint is of a different model: it lacks {listed(missing)}.")
-        if unknown := [name for name in saved["state"] if name not in self._keys]:
-            raise HSDPError(f"The checkpoint is of a different model: this one lacks {listed(unknown)}.")
+        if unknown := [name for name in saved if name not in all_names]:
+            raise HSDPError(
+                f"The checkpoint is of a different model: this one lacks {listed(unknown)}. "
+                "If it is one stage of a pipeline, pass group=."
+            )
         staged: dict[int, tuple[str, Node, torch.Tensor]] = {}
 
         def read(name: str, node: Node, current: torch.Tensor) -> torch.Tensor:
-            if id(current) not in staged:
-                _check_fit(name, node, current, reader)
-                staged[id(current)] = name, node, reader.tensor(node, current)
-            first, first_node, value = staged[id(current)]
-            if first_node != node:
+            first, first_node, value = staged.get(id(current), (name, None, current))
+            if node == first_node:
+                return value
+            _check_fit(name, node, current, reader)
+            own = reader.tensor(node, current)
+            # torch stores tied weights once for each name, and so do the stages of a pipeline.
+            if first_node is not None and _fingerprint(own, name) != _fingerprint(value, name):
                 raise HSDPError(f"'{name}' is tied to '{first}' in this model, but not in the checkpoint.")
-            return value
+            return staged.setdefault(id(current), (name, node, own))[2]
 
-        state = self._state.copy()
-        vars(state).update(vars(self._state))  # the modules' versions
-        for name, key in self._keys.items():
-            node, current = saved["state"][name], self._state[key]
-            is_free_form = name.endswith(EXTRA_STATE) or not isinstance(current, torch.Tensor)
-            state[key] = reader.decode(node) if is_free_form else read(name, node, current)
-        transient = []
-        for name, buffer in self._transient.items():
-            node = saved["transient"].get(name)
+        states = [state.copy() for state in self._states]
+        for state, present in zip(states, self._states, strict=True):
+            vars(state).update(vars(present))  # the modules' versions
+            for key, current in present.items():
+                name = plain_name(key)
+                is_free_form = name.endswith(EXTRA_STATE) or not isinstance(current, torch.Tensor)
+                state[key] = reader.decode(saved[name]) if is_free_form else read(name, saved[name], current)
+        transient = {}
+        for name, buffer in self._transient:
+            node = saved_transient.get(name)
             if node and reader.describe(node, buffer) == (buffer.dtype, buffer.shape):
-                transient.append((name, reader.tensor(node, buffer)))
+                transient[id(buffer)] = reader.tensor(node, buffer)
             elif node and buffer.is_meta:
-                transient.append((name, read(name, node, buffer)))
+                transient[id(buffer)] = read(name, node, buffer)
             elif buffer.is_meta:
                 raise HSDPError(f"The buffer '{name}' is on the meta device, and the checkpoint lacks it.")
-        return lambda: self._apply(state, transient, device)
+        return lambda: self._apply(states, transient, device)
 
     @torch.no_grad()
-    def _apply(self, state: Any, transient: list[tuple[str, torch.Tensor]], device: torch.device) -> None:
+    def _apply(self, states: list[Any], transient: dict[int, torch.Tensor], device: torch.device) -> None:
         for param in self._model.parameters():
             # Swap the contents, so that tied weights stay tied and an optimizer keeps its parameters.
             if param.is_meta:
                 real = nn.Parameter(torch.empty_like(param, device=device), param.requires_grad)
                 vars(real).update(vars(param))
                 torch.utils.swap_tensors(param, real)
-        values = {id(self._state[key]): value for key, value in state.items()}
-        values |= {id(self._transient[name]): value for name, value in transient}
+        pairs = zip(states, self._states, strict=True)
+        values = {id(present[key]): state[key] for state, present in pairs for key in state} | transient
         replaced: dict[int, torch.Tensor] = {}
         for module in self._model.modules():
             table = buffer_table(module)
@@ -111,10 +130,25 @@ class ModelState:
                     if id(buffer) not in replaced:
                         replaced[id(buffer)] = _filled(buffer, values[id(buffer)], device)
                     table[name] = replaced[id(buffer)]
-        self._model.load_state_dict(state)
+        for module, state in zip(self._model, states, strict=True):
+            module.load_state_dict(state)
         for sharded in filter(None, map(find_sharded, self.params.values())):
             sharded.uninitialised = False
         weights_changed(self.params.values())
+
+
+def _fingerprint(tensor: torch.Tensor, name: str) -> str:
+    return fingerprint(piece_of(tensor, name))
+
+
+def _once_each(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Several of a rank's modules may have a buffer of one name, if they agree on its value."""
+    found: dict[str, Any] = {}
+    for name, value in values:
+        first = found.setdefault(name, value)
+        if first is not value and encode(first, name, _fingerprint) != encode(value, name, _fingerprint):
+            raise name_clash([name])
+    return found
 
 
 def _filled(buffer: torch.Tensor, value: torch.Tensor, device: torch.device) -> torch.Tensor:

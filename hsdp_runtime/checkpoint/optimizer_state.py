@@ -12,16 +12,20 @@ from ..errors import HSDPError
 from ..optim.elementwise import COUNTERS
 from ..optim.loading import MAIN_KEY
 from ..optim.optimizer import ShardedOptimizer
-from .model_state import listed
+from .names import listed
 from .reader import Reader
+from .regrouping import Regrouper
 from .values import Node, decode
-from .writer import Writer, json_tensor
+from .writer import OPTIMIZERS_KEY, Writer
 
 Params = Mapping[str, torch.Tensor]
 
-_KEY = "structure.optimizers"
 # These keys choose kernels or label parameters. They are not saved, so the job that loads keeps its own.
 _SET_UP_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+def _without_set_up(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in _SET_UP_OPTIONS}
 
 
 def as_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -69,7 +73,7 @@ def save_optimizers(writer: Writer, optimizers: list[Optimizer], params: Params)
         _encode(writer, optimizer, params, f"optimizer{index or ''}")
         for index, optimizer in enumerate(optimizers)
     ]
-    writer.add(json_tensor(saved), _KEY)
+    writer.add_structure(saved, OPTIMIZERS_KEY)
 
 
 def _encode(writer: Writer, optimizer: Optimizer, params: Params, key: str) -> dict[str, Any]:
@@ -77,7 +81,7 @@ def _encode(writer: Writer, optimizer: Optimizer, params: Params, key: str) -> d
     positions = _positions(optimizer, packed, params)
     unclaimed, state, groups = dict(packed.pop("state")), {}, []
     for index, (group, numbers) in enumerate(zip(packed.pop("param_groups"), positions, strict=True)):
-        options = {name: value for name, value in group.items() if name not in _SET_UP_OPTIONS}
+        options = _without_set_up(group)
         groups.append({"params": list(numbers), "options": writer.encode(options, f"{key}.groups.{index}")})
         for name, number in numbers.items():
             if entries := unclaimed.pop(number, None):
@@ -96,7 +100,14 @@ def stage_optimizers(reader: Reader, optimizers: list[Optimizer], params: Params
     """Check and read everything, and return the functions that put it into the optimizers."""
     if not optimizers:
         return []
-    saved = reader.json(_KEY)
+    saved = [each for stage in reader.json_of_each_stage(OPTIMIZERS_KEY) for each in stage]
+    if saved and reader.may_regroup:
+        regrouper = Regrouper(reader, saved, params)
+        saved = [
+            regrouper.take(_algorithm(each), list(map(list, _positions(each, each.state_dict(), params))))
+            for each in optimizers
+        ]
+        regrouper.require_all_taken()
     if len(saved) != len(optimizers):
         raise HSDPError(
             f"The checkpoint holds the state of {len(saved)} optimizer(s), not of {len(optimizers)}. "
@@ -112,7 +123,9 @@ def _stage(reader: Reader, saved: dict[str, Any], optimizer: Optimizer, params: 
     groups, state, scalars = [], reader.decode(saved["other_state"]), []
     unsharded = set(saved["whole"])
     for group, saved_group, numbers in zip(current["param_groups"], saved["groups"], positions, strict=True):
-        options = reader.decode(saved_group["options"])
+        options = _without_set_up(reader.decode(saved_group["options"]))
+        if reader.is_plain_dcp and options:
+            _check_options_fit(options, optimizer)
         for option, value in options.items():
             if isinstance(value, torch.Tensor) and isinstance(group.get(option), torch.Tensor):
                 options[option] = value.to(group[option].device)
@@ -153,6 +166,17 @@ def _apply(
         loaded = optimizer.state.get(param, {}).get(key)
         if isinstance(loaded, torch.Tensor) and loaded.dtype != value.dtype:
             optimizer.state[param][key] = value.to(loaded.device)
+
+
+def _check_options_fit(options: dict[str, Any], optimizer: Optimizer) -> None:
+    """A plain DCP folder does not name the optimizer's class, but the names of the options tell."""
+    # Later releases of torch have added flags, which an older checkpoint lacks.
+    needed = (name for name, value in optimizer.defaults.items() if not isinstance(value, bool | None))
+    if missing := [name for name in needed if name not in options]:
+        raise HSDPError(
+            f"The saved optimizer has no option {listed(missing)}, so it is not {_algorithm(optimizer)}. "
+            "Leave the optimizer out to load the model alone."
+        )
 
 
 def _check_fit(

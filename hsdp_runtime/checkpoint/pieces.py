@@ -1,5 +1,6 @@
 """Finds the slice of a tensor that this rank holds. A plain tensor counts as held by this rank alone."""
 
+import hashlib
 import zlib
 from math import prod
 
@@ -37,8 +38,13 @@ def piece_of(tensor: torch.Tensor, key: str) -> Piece:
     return Piece(local, offset, list(tensor.shape))
 
 
-def holders(tensor: torch.Tensor | None, own_rank: int) -> list[int]:
-    return tensor.device_mesh.mesh.flatten().tolist() if isinstance(tensor, DTensor) else [own_rank]
+def fingerprint(piece: Piece) -> str:
+    """A digest that is equal for equal pieces."""
+    local, offset, shape = piece
+    flat = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local).view(-1)
+    digest = hashlib.sha256(f"{offset}{shape}{local.dtype}".encode())
+    digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
 
 
 def is_writer(tensor: torch.Tensor, key: str) -> bool:

@@ -2,98 +2,110 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from concurrent.futures import Future
+from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
+from ..comm.pipeline import PipelineGroup
 from ..errors import HSDPError
 from ..model import require_final_gradients
-from .folder import as_path, current_folder, fresh_folder, locked, publish, read_manifest, verify
+from . import background
+from .claims import claim_path
+from .files import write_checkpoint
+from .folder import as_path, make_root
 from .model_state import ModelState
+from .names import StageNames
 from .optimizer_state import as_optimizers, save_optimizers, stage_optimizers
 from .random_state import save_random_state, stage_random_state
-from .ranks import ModelRanks
+from .ranks import Model, ModelRanks
 from .reader import Reader
-from .writer import Writer, json_tensor, merge_receipts
-
-_EXTRA_KEY = "structure.extra"
+from .source import opened
+from .writer import EXTRA_KEY, Writer, copy_to_host, json_tensor
 
 
 def save(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: Model,
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     extra: Any = None,
-) -> None:
-    """Write a checkpoint into the folder `path`, atomically replacing the one there. Call it on every rank.
+    *,
+    wait: bool = True,
+    keep: int = 1,
+    group: PipelineGroup | None = None,
+) -> Future[None] | None:
+    """Add a checkpoint to the folder `path`, atomically, and keep the latest `keep`. Call it on every rank.
 
-    It holds the model, the optimizer, and each rank's buffers, random state and `extra`.
+    It holds the model, the optimizer, and each rank's buffers, random state and `extra`. With `wait=False`
+    this returns a future once the state is copied to the host, and another thread writes the files.
+    `group` joins the stages of a pipeline, for which `model` may be a list of this rank's modules.
     """
-    ranks = ModelRanks(model, f"save() to '{path}'")
-    with ExitStack() as stack:
-        with ranks.fail_together():
-            require_final_gradients(model.parameters(), "save()")
-            root, state = as_path(path), ModelState(model)
-            writer = Writer(ranks, state.params)
-            state.save(writer)
-            save_optimizers(writer, as_optimizers(optimizer), state.params)
-            save_random_state(writer, ranks.device)
-            writer.add(json_tensor(writer.encode(extra, "extra")), _EXTRA_KEY)
-        with ranks.fail_together():
-            writer.reduce_partials()
-            fingerprints = writer.fingerprints()
-            name = stack.enter_context(fresh_folder(root)).name if ranks.is_coordinator else None
-        names, dp_ranks, all_fingerprints = zip(
-            *ranks.all_gather([name, ranks.dp_rank, fingerprints]), strict=True
-        )
-        folder = root / names[0]
-        with ranks.fail_together():
-            if not folder.is_dir():
-                raise HSDPError(
-                    f"The first rank made '{folder.name}', but it is not in '{root}' here. "
-                    "Pass the same path on every rank, on a filesystem that they share."
-                )
-            writer.write(folder, list(all_fingerprints))
-        with ranks.fail_together():
-            if ranks.is_coordinator:
-                publish(folder, {"seats": dp_ranks, "files": merge_receipts(folder, ranks.size)})
-                # Remove the old files inside this block, so that no rank returns before they are gone.
-                stack.close()
+    ranks = ModelRanks(model, f"save() to '{path}'", group)
+    with ranks.fail_together():
+        require_final_gradients(ranks.parameters(), "save()")
+        background.raise_unreported_failure()
+        _check_options(wait, keep)
+        root, state = as_path(path), ModelState(ranks.modules)
+        writer = Writer(ranks, state.params)
+        state.save(writer)
+        save_optimizers(writer, as_optimizers(optimizer), state.params)
+        save_random_state(writer, ranks.device)
+        writer.add(json_tensor(writer.encode(extra, "extra")), EXTRA_KEY)
+    stages, waits = StageNames(ranks, state.names, state.params), ranks.distinct(bool(wait))
+    with ranks.fail_together():
+        writer.reduce_partials()
+        if len(waits) > 1:
+            raise HSDPError("Some ranks passed wait=False and others did not.")
+        stages.require_unique()
+        if ranks.is_coordinator:
+            make_root(root)
+            claim_path(root, ranks, state.params)
+        entries = writer.entries() if wait else copy_to_host(writer.entries(), ranks.device)
+    if wait:
+        write_checkpoint(root, entries, ranks, keep)
+        return None
+    return background.start(partial(write_checkpoint, root, entries, ranks.for_another_thread(), keep))
+
+
+def _check_options(wait: Any, keep: Any) -> None:
+    if wait not in (True, False):
+        raise HSDPError(f"wait must be True or False, not {wait!r}.")
+    if not isinstance(keep, Integral) or isinstance(keep, bool) or keep < 1:
+        raise HSDPError(f"keep must be a number of checkpoints, 1 or more, not {keep!r}.")
 
 
 def load(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | None = None
+    path: str | os.PathLike[str],
+    model: Model,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    group: PipelineGroup | None = None,
 ) -> Any:
     """Restore what `save` wrote, on any number of ranks, and return `extra`. Call it on every rank.
 
+    `path` may also be a folder that `torch.distributed.checkpoint` wrote from `get_state_dict`.
     All ranks check and read everything before any of them changes the model or the optimizer.
     """
-    ranks = ModelRanks(model, f"load() from '{path}'")
-    with ExitStack() as stack, torch.inference_mode(False):
+    ranks = ModelRanks(model, f"load() from '{path}'", group)
+    with torch.inference_mode(False):
         with ranks.fail_together():
-            require_final_gradients(model.parameters(), "load()")
-            root, state, optimizers = as_path(path), ModelState(model), as_optimizers(optimizer)
-            name = None
-            if ranks.is_coordinator:
-                stack.enter_context(locked(root, exclusive=False))
-                name = str(current_folder(root).relative_to(root))
-        names, dp_ranks = zip(*ranks.all_gather([name, ranks.dp_rank]), strict=True)
-        folder = root / names[0]
-        with ranks.fail_together():
-            manifest = read_manifest(folder)
-            for file in sorted(manifest["files"])[ranks.index :: ranks.size]:
-                verify(folder / file, manifest["files"][file])
-        with ranks.fail_together():
-            reader = Reader(folder, manifest, ranks, list(dp_ranks), state.params)
-            changes = [
-                state.stage(reader, ranks.device),
-                *stage_optimizers(reader, optimizers, state.params),
-                *stage_random_state(reader, ranks.device),
-            ]
-            extra = reader.decode(reader.json(_EXTRA_KEY))
+            require_final_gradients(ranks.parameters(), "load()")
+            background.wait()
+            root, state, optimizers = as_path(path), ModelState(ranks.modules), as_optimizers(optimizer)
+        stages = StageNames(ranks, state.names, state.params)
+        with opened(root, ranks, stages.names, state.params) as source:
+            reader = Reader(source, ranks, state.params)
+            with ranks.fail_together():
+                stages.require_unique()
+                changes = [
+                    state.stage(reader, stages.names, ranks.device),
+                    *stage_optimizers(reader, optimizers, state.params),
+                    *stage_random_state(reader, ranks.device),
+                ]
+                extra = reader.decode(reader.json(EXTRA_KEY))
         with ranks.fail_together():
             _apply(changes)
     return extra

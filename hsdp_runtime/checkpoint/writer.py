@@ -1,24 +1,21 @@
-"""Collects one rank's state as named tensors, and writes the pieces that fall to this rank."""
+"""Collects one rank's state as named tensors, and finds the piece of each that this rank holds."""
 
-import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from math import prod
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
+from ..comm.accelerator import PinnedArena, for_device
 from ..compat import dcp
 from ..errors import HSDPError
-from .folder import checksum, write_synced
-from .pieces import holders, is_writer, piece_of
+from .pieces import is_writer, piece_of
 from .ranks import ModelRanks
-from .values import Node, encode, torch_constant, torch_name
+from .values import Node, decode, encode, layout_fields, restore_layout
 
-# All of a file's data is in host memory at once, so files are kept to about this size.
-_FILE_BYTES = 2**29
+# The keys of the JSON that describes the other tensors.
+MODEL_KEY, OPTIMIZERS_KEY, EXTRA_KEY = "structure.model", "structure.optimizers", "structure.extra"
 
 
 def rank_key(key: str, index: int) -> str:
@@ -26,9 +23,28 @@ def rank_key(key: str, index: int) -> str:
     return f"rank{index}.{key}" if index else key
 
 
+def stage_key(key: str, stage: int) -> str:
+    """The key of a pipeline stage's own structure."""
+    return f"stage{stage}.{key}" if stage else key
+
+
 def json_tensor(data: Any) -> torch.Tensor:
     text = json.dumps(data, separators=(",", ":"), allow_nan=False)
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+class Entry(NamedTuple):
+    """This rank's piece of one tensor."""
+
+    key: str
+    piece: dcp.Piece
+    #: The index of the first rank that holds this copy of the tensor.
+    owner: int
+    #: Whether other ranks of the stage hold copies, which may differ, as those of a buffer do.
+    has_copies: bool
+    is_distributed: bool
+    #: Of the replicas of a DTensor's piece, one is written.
+    is_writer: bool
 
 
 class Writer:
@@ -43,7 +59,17 @@ class Writer:
                 self._params_by_layout.setdefault(_layout(param), []).append(name)
 
     def encode(self, value: Any, key: str) -> Node:
-        return encode(value, key, self.add)
+        """Add a value's tensors, and return the rest of it. What `load` could not read is refused."""
+        node = encode(value, key, self.add)
+        try:
+            decode(json.loads(json.dumps(node)), lambda each: self._tensors[each["key"]])
+        except Exception as error:
+            raise HSDPError(f"'{key}' could not be loaded again, so it is not saved: {error!r}") from error
+        return node
+
+    def add_structure(self, data: Any, key: str) -> None:
+        """Add the JSON that describes this stage's model or optimizers."""
+        self.add(json_tensor(data), stage_key(key, self._ranks.stage))
 
     def add(self, tensor: torch.Tensor, key: str) -> Node:
         """Add a tensor to the checkpoint. A tensor with several names is stored once."""
@@ -53,6 +79,10 @@ class Writer:
             raise HSDPError(f"'{key}' is on the meta device and has no values to save.")
         if tensor.is_quantized or tensor.is_nested:
             raise HSDPError(f"'{key}' is a quantized or nested tensor. Save its parts as plain tensors.")
+        if not dcp.can_store(tensor.dtype):
+            raise HSDPError(
+                f"'{key}' is {tensor.dtype}, which torch cannot save. Save it viewed as integers."
+            )
         while key in self._tensors:
             key += "~"
         node: Node = {"type": "tensor", "key": key}
@@ -62,7 +92,7 @@ class Writer:
             if alike := self._params_by_layout.get(_layout(tensor)):
                 node["like"] = next((name for name in alike if key.endswith(f".{name}")), alike[0])
         elif tensor.layout != torch.strided:
-            node["layout"], tensor = torch_name(tensor.layout), tensor.to_dense()
+            tensor = _densify(tensor, node)
         self._tensors[key] = tensor
         return node
 
@@ -73,87 +103,51 @@ class Writer:
                 placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
                 self._tensors[key] = tensor.redistribute(placements=placements)
 
-    def _owner(self, tensor: torch.Tensor) -> tuple[int, bool]:
-        """The index of the first rank that holds this copy of `tensor`, and whether other copies exist."""
-        ranks = self._ranks
-        holding = holders(tensor, ranks.global_ranks[ranks.index])
-        return ranks.global_ranks.index(min(holding)), len(holding) < ranks.size
-
-    def fingerprints(self) -> list[Any]:
-        """A digest of each tensor that has a copy on other ranks too, such as a buffer."""
-        found = []
+    def entries(self) -> list[Entry]:
+        """The pieces that this rank writes, or compares with other ranks' copies."""
+        entries = []
         for key, tensor in self._tensors.items():
-            owner, has_copies = self._owner(tensor)
-            if has_copies:
-                local, offset, shape = piece_of(tensor, key)
-                flat = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local).view(-1)
-                digest = hashlib.sha256(f"{offset}{shape}{local.dtype}".encode())
-                digest.update(flat.view(torch.uint8).numpy().data)
-                found.append([key, owner, digest.hexdigest()[:32]])
-        return found
-
-    def write(self, folder: Path, fingerprints: list[list[Any]]) -> None:
-        """Write this rank's pieces, and a receipt. Copies that equal the first rank's are left out."""
-        everyone = [entry for some in fingerprints for entry in some]
-        first = {(key, digest) for key, owner, digest in everyone if owner == 0}
-        distinct = {(key, owner) for key, owner, digest in everyone if (key, digest) not in first}
-        pieces = {}
-        for key, tensor in self._tensors.items():
-            owner, piece = self._owner(tensor)[0], piece_of(tensor, key)
-            if (owner == 0 or (key, owner) in distinct) and is_writer(tensor, key):
-                pieces[rank_key(key, owner)] = piece
-        locations = [
-            location
-            for number, batch in enumerate(_batches(pieces))
-            for location in dcp.write_pieces(folder, f"__{self._ranks.index}_{number}_", batch)
-        ]
-        receipt = {
-            "tensors": {key: [torch_name(piece.local.dtype), piece.shape] for key, piece in pieces.items()},
-            "locations": locations,
-            "files": {name: checksum(folder / name) for name in sorted({each.file for each in locations})},
-        }
-        write_synced(_receipt_file(folder, self._ranks.index), json.dumps(receipt))
+            (owner, has_copies), writes = self._ranks.owner_of(tensor), is_writer(tensor, key)
+            piece = piece_of(tensor, key)
+            if not (writes or has_copies):  # only its key is needed
+                piece = piece._replace(local=torch.empty(0, device="cpu"))
+            entries.append(Entry(key, piece, owner, has_copies, isinstance(tensor, DTensor), writes))
+        return entries
 
 
 def _layout(tensor: DTensor) -> Any:
     return tensor.shape, tensor.device_mesh, tensor.placements
 
 
-def _batches(pieces: dict[str, dcp.Piece]) -> Iterator[dict[str, dcp.Piece]]:
-    batch, size = {}, 0
-    for key, piece in pieces.items():
-        if piece.local.numel():
-            batch[key], size = piece, size + piece.local.nbytes
-        if size >= _FILE_BYTES:
-            yield batch
-            batch, size = {}, 0
-    if batch:
-        yield batch
+def _densify(tensor: torch.Tensor, node: Node) -> torch.Tensor:
+    """A sparse tensor is stored dense, with its layout in `node`."""
+    try:
+        node |= layout_fields(tensor)
+        dense = tensor.detach().to_dense()
+        restore_layout(dense.cpu(), node)
+    except RuntimeError as error:
+        raise HSDPError(
+            f"'{node['key']}' could not be loaded again as {tensor.layout}. Save it dense, or as its parts."
+        ) from error
+    return dense
 
 
-def _receipt_file(folder: Path, index: int) -> Path:
-    # Receipts can be large and only the coordinator needs them, so they go through files.
-    return folder / f"__{index}.json"
+def copy_to_host(entries: list[Entry], device: torch.device) -> list[Entry]:
+    """The same entries in host memory of their own, which training does not change.
 
-
-def merge_receipts(folder: Path, rank_count: int) -> dict[str, Any]:
-    """Write the metadata of what all ranks wrote, and return the checksum of every file."""
-    tensors: dict[str, Any] = {}
-    files: dict[str, Any] = {}
-    locations = []
-    for index in range(rank_count):
-        file = _receipt_file(folder, index)
-        receipt = json.loads(file.read_bytes())
-        file.unlink()
-        for key, (dtype, shape) in receipt["tensors"].items():
-            if tensors.setdefault(key, (torch_constant(dtype), shape)) != (torch_constant(dtype), shape):
-                raise HSDPError(f"The ranks disagree about the shape or dtype of '{key}'.")
-        locations += [dcp.Location(*location) for location in receipt["locations"]]
-        files |= receipt["files"]
-    missing = {key: prod(shape) for key, (_, shape) in tensors.items()}
-    for location in locations:
-        missing[location.key] -= prod(location.size)
-    for key in filter(missing.get, missing):
-        raise HSDPError(f"Only some ranks hold their part of '{key}'. Pass the same objects on every rank.")
-    dcp.write_metadata(folder, tensors, locations)
-    return {dcp.METADATA_FILE: checksum(folder / dcp.METADATA_FILE), **files}
+    The copies from a device run behind its other work, and the host waits once for them all.
+    """
+    accelerator = for_device(device)
+    arena = PinnedArena(accelerator)
+    arena.expect(sum(entry.piece.local.nbytes for entry in entries))
+    copies = []
+    for entry in entries:
+        local = entry.piece.local
+        on_host = arena.take(local.numel(), local.dtype).view(local.shape)
+        # An NPU copies directly only what is contiguous. The wait below covers only the model's device.
+        source = local if local.is_cpu else local.resolve_conj().resolve_neg().contiguous()
+        on_host.copy_(source, non_blocking=accelerator.asynchronous and local.device == device)
+        copies.append(entry._replace(piece=entry.piece._replace(local=on_host)))
+    if accelerator.asynchronous:
+        accelerator.record().synchronize()
+    return copies

@@ -3,9 +3,12 @@
 Its collectives send pickles over a process group. In a job with no CPU backend they would use the device.
 """
 
+import io
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from math import prod
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -23,6 +26,8 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
+
+from ..errors import HSDPError
 
 METADATA_FILE = ".metadata"
 #: The suffix of the `state_dict()` key that holds the result of `get_extra_state()`.
@@ -79,6 +84,18 @@ class _Writer(FileSystemWriter):
         return StorageMeta()
 
 
+@cache
+def can_store(dtype: torch.dtype) -> bool:
+    """Whether tensors of this dtype can be written and read. torch has some that it only knows by name."""
+    try:
+        sample = torch.zeros(dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype)
+        torch.save(torch.empty_like(sample).copy_(sample), stream := io.BytesIO())
+        sample.copy_(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
+    except Exception:
+        return False
+    return True
+
+
 def write_pieces(folder: Path, prefix: str, pieces: Mapping[str, Piece]) -> list[Location]:
     """Write and sync one file, whose name starts with `prefix`. All its data is in host memory at once."""
     items = [
@@ -130,6 +147,8 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in self._HELPERS:
             return super().find_class(module, name)
+        if module.partition(".")[0] == "pathlib" and name.endswith("Path"):  # where torch saved it
+            return PurePosixPath
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         if module == Metadata.__module__ and name.isidentifier():
@@ -139,23 +158,50 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is no part of checkpoint metadata")
 
 
-class Storage:
-    """The tensors in a folder."""
+#: Takes a file's name, and the start and length of the bytes that are about to be read. It raises on damage.
+Verify = Callable[[str, int, int], None]
 
-    def __init__(self, folder: Path) -> None:
+
+class Storage:
+    """The tensors and pickled objects in a folder."""
+
+    def __init__(self, folder: Path, verify: Verify) -> None:
         with open(folder / METADATA_FILE, "rb") as file:
             metadata = _MetadataUnpickler(file).load()
-        self._entries: dict[str, TensorStorageMetadata] = metadata.state_dict_metadata
-        self.tensors = {key: (entry.properties.dtype, entry.size) for key, entry in self._entries.items()}
-        self.files: set[str] = {at.relative_path for at in metadata.storage_data.values()}
+        self._folder, self._verify = folder, verify
+        self._entries: dict[str, Any] = metadata.state_dict_metadata
+        self._locations: dict[MetadataIndex, _StorageInfo] = metadata.storage_data
+        self.tensors = {
+            key: (entry.properties.dtype, entry.size)
+            for key, entry in self._entries.items()
+            if isinstance(entry, TensorStorageMetadata)
+        }
+        #: For each key, the keys that led to it in the nested dict that torch flattened.
+        self.paths = {key: (metadata.planner_data or {}).get(key, (key,)) for key in self._entries}
         self._reader = FileSystemReader(folder)
         self._reader.set_up_storage_reader(metadata, False)
+
+    def _verified(self, index: MetadataIndex) -> _StorageInfo:
+        at = self._locations[index]
+        self._verify(at.relative_path, at.offset, at.length)
+        return at
 
     def read(self, key: str, into: Piece) -> None:
         if into.local.numel():
             wanted = [_chunk(into.offset, into.local.shape)]
-            plan = LoadPlan(create_read_items_for_chunk_list(key, self._entries[key], wanted))
-            self._reader.read_data(plan, cast(Any, _Planner({key: into}))).wait()
+            items = create_read_items_for_chunk_list(key, self._entries[key], wanted)
+            if sum(prod(item.lengths) for item in items) < into.local.numel():
+                raise HSDPError(f"The checkpoint holds only a part of '{key}'.")
+            for item in items:
+                self._verified(item.storage_index)
+            self._reader.read_data(LoadPlan(items), cast(Any, _Planner({key: into}))).wait()
+
+    def read_object(self, key: str) -> Any:
+        """A value that is not a tensor. It is read with the restrictions of `weights_only`."""
+        at = self._verified(MetadataIndex(key))
+        with open(self._folder / at.relative_path, "rb") as file:
+            file.seek(at.offset)
+            return torch.load(io.BytesIO(file.read(at.length)), map_location="cpu", weights_only=True)
 
 
 def transient_buffer_names(module: nn.Module) -> set[str]:

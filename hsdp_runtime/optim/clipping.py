@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import current_device
+from ..comm.pipeline import PipelineGroup, as_process_group, device_served_by
 from ..compat.optimizers import assign_grad
 from ..compat.tensors import local_of, norms_of, scale_all, storage_id
 from ..errors import HSDPError
@@ -17,11 +18,16 @@ from ..model import as_parameter, ignores_params, require_final_gradients
 
 @torch.no_grad()
 def clip_grad_norm_(
-    parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2.0
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    *,
+    group: PipelineGroup | None = None,
 ) -> torch.Tensor:
     """Scale the gradients so that their joint norm is at most `max_norm`, and return the norm before.
 
-    The result is a plain tensor, equal on every rank. Call this on all ranks.
+    The result is a plain tensor, equal on every rank. Call this on all ranks. In a pipeline, `group` joins
+    this rank to its peers in the other stages, and the norm is that of all stages together.
     """
     try:
         max_norm, order = float(max_norm), float(norm_type)
@@ -31,6 +37,7 @@ def clip_grad_norm_(
         raise HSDPError(
             f"clip_grad_norm_ needs norm_type > 0 and max_norm >= 0, not {norm_type!r} and {max_norm!r}."
         )
+    group = group if group is None else as_process_group(group, "clip_grad_norm_")
     given = [parameters] if isinstance(parameters, torch.Tensor) else parameters
     params = {id(param): param for param in map(as_parameter, given)}.values()
     require_final_gradients(params, "clip_grad_norm_()")
@@ -43,11 +50,27 @@ def clip_grad_norm_(
     # The gradients of ignored parameters may differ between ranks, which must still scale their shards alike.
     if topology := ignores_params(params):
         total = _norm([total], tuple(topology.mesh.get_all_groups()), topology.device, math.inf)
+    if group is not None:
+        total = _across_stages(total, params, group, order)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for grads in by_split.values():
         for device in {grad.device for grad in grads}:
             scale_all([grad for grad in grads if grad.device == device], factor.to(device))
     return total
+
+
+def _across_stages(
+    norm: torch.Tensor, params: Iterable[torch.Tensor], group: dist.ProcessGroup, order: float
+) -> torch.Tensor:
+    """The joint norm of all stages, from `norm`, which is that of this rank's stage."""
+    meshes = {id(param.device_mesh): param.device_mesh for param in params if isinstance(param, DTensor)}
+    own_stage = {dist.get_rank()}.union(*(mesh.mesh.flatten().tolist() for mesh in meshes.values()))
+    # A group such as the whole job has several ranks of this stage, which must count once between them.
+    repeats = len(own_stage.intersection(dist.get_process_group_ranks(group)))
+    # A stage may have no gradients, so the group alone decides the message's device and dtype.
+    device = device_served_by(group)
+    part = norm.to(device, torch.float32 if device.type == "npu" else torch.float64) / repeats ** (1 / order)
+    return _norm([part], (group,), device, order).to(norm.dtype)
 
 
 Split = tuple[tuple[dist.ProcessGroup, ...], torch.device]

@@ -21,7 +21,7 @@ from torch import nn
 from torch.optim import SGD, AdamW
 
 from hsdp_runtime import HSDPError, hsdp, load, save
-from hsdp_runtime.checkpoint import folder as folders
+from hsdp_runtime.checkpoint.manifest import Manifest, checksums, write_manifest
 
 FORK = multiprocessing.get_context("fork")
 
@@ -175,8 +175,8 @@ def test_damage_to_any_file_is_named_before_anything_changes(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     save(tmp_path, small(1))
     file = subfolder(tmp_path) / "manifest.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
-    with pytest.raises(HSDPError, match=r"manifest\.json.*newer format version 2"):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
+    with pytest.raises(HSDPError, match=r"manifest\.json.*newer format version 3"):
         load(tmp_path, small(1))
 
 
@@ -188,11 +188,10 @@ def test_loading_runs_no_code_even_where_the_checksums_match(tmp_path, name):
 
     save(tmp_path, small(1))
     folder = subfolder(tmp_path)
-    manifest = folders.read_manifest(folder)
+    manifest = Manifest(folder)
     with open(folder / name, "r+b") as file:
         pickle.dump(MakesAFolder(), file, protocol=2)
-    manifest["files"][name] = folders.checksum(folder / name)
-    folders.publish(folder, manifest)
+    write_manifest(folder, [0], [0], manifest.files | {name: checksums(folder / name)})
     with pytest.raises(HSDPError, match="mkdir"):
         load(tmp_path, small(1))
     assert not (tmp_path / "made").exists()
@@ -240,7 +239,8 @@ def test_a_different_model_or_optimizer_is_named_before_anything_changes(tmp_pat
 
 
 @on_ranks(2)
-def test_one_ranks_mistake_raises_on_all_and_keeps_the_checkpoint(tmp_path):
+def test_one_ranks_mistake_raises_on_all_and_keeps_the_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr("hsdp_runtime.checkpoint.folder._VISIBLE_WITHIN_SECONDS", 0.05)
     path, (model, optimizer), is_odd = tmp_path / "checkpoint", job(), dist.get_rank() == 1
     save(path, model, optimizer, extra="kept")
     (tmp_path / "file").touch()
@@ -254,6 +254,10 @@ def test_one_ranks_mistake_raises_on_all_and_keeps_the_checkpoint(tmp_path):
         ({"optimizer": {"step": 1}}, "must be an Optimizer"),
         ({"optimizer": SGD(small(0).parameters())}, "not in the model"),
         ({"optimizer": None}, "Only some ranks"),
+        ({"keep": 0}, "keep must be"),
+        ({"keep": "2"}, "keep must be"),
+        ({"wait": "no"}, "wait must be"),
+        ({"wait": False}, "Some ranks passed wait=False"),
     ]:
         with refused(match, model, optimizer):
             save(**good | (wrong if is_odd else {}))

@@ -1,6 +1,7 @@
-"""What `extra` can hold, and the checkpoint of format 1 that every release must open.
+"""What `extra` can hold, and the checkpoints of each format that every later release must open.
 
-format_1/ was written once, by `write_fixture` on two ranks. Leave it be: a new format gets a new folder.
+format_1/ and format_2/ were written once, by `write_fixture` on two ranks, and format_2_stages/ by
+`write_stages_fixture`. Leave them be: a new format gets a new folder.
 """
 
 import enum
@@ -21,7 +22,7 @@ from torch.optim import SGD, AdamW, lr_scheduler
 
 from hsdp_runtime import HSDPError, hsdp, load, save
 
-FIXTURE = Path(__file__).parent / "format_1"
+HERE = Path(__file__).parent
 
 
 def every_kind_of_value():
@@ -82,7 +83,7 @@ def draws():
     return random.random(), np.random.rand(), torch.rand(1).item()
 
 
-def write_fixture():
+def write_fixture(path):
     model, rank = Tiny(), dist.get_rank()
     model.load_state_dict(known_weights() | {"_extra_state": ("note", 1)}, strict=False)
     hsdp(model)
@@ -95,14 +96,14 @@ def write_fixture():
     seed_everything(5)
     torch.manual_seed(rank)
     extra = {"values": every_kind_of_value(), "rank": rank, "average": model.first.weight.detach() + 1}
-    save(FIXTURE, model, optimizer, extra)
+    save(path, model, optimizer, extra)
 
 
-def check_fixture():
+def check_fixture(path):
     model, rank = (hsdp(Tiny()), dist.get_rank()) if dist.is_initialized() else (Tiny(), 0)
     optimizer = AdamW(model.parameters())
     torch.manual_seed(2)
-    extra = load(FIXTURE, model, optimizer)
+    extra = load(path, model, optimizer)
     drawn = draws()
     seed_everything(5)
     torch.manual_seed(rank)
@@ -120,12 +121,27 @@ def check_fixture():
     assert_same(extra, {"values": every_kind_of_value(), "rank": rank % 2})
 
 
-def test_format_1_opens_unsharded():
-    check_fixture()
+@pytest.mark.parametrize("name", ["format_1", "format_2"])
+def test_each_format_opens_unsharded_and_on_three_ranks(name):
+    check_fixture(HERE / name)
+    run_ranks(lambda: check_fixture(HERE / name), 3)
 
 
-def test_format_1_opens_on_three_ranks():
-    run_ranks(check_fixture, 3)
+def write_stages_fixture(path):
+    rank, model = dist.get_rank(), nn.Module()
+    model.register_parameter(f"of_stage_{rank}", nn.Parameter(torch.full((2,), 1.0 + rank)))
+    (param,) = model.parameters()
+    param.grad, optimizer = -param.detach(), SGD([param], lr=0.0, momentum=0.5)
+    optimizer.step()
+    save(path, model, optimizer, extra=rank, group=dist.group.WORLD)
+
+
+def test_the_stages_of_format_2_open_as_one_model():
+    model = nn.ParameterDict({f"of_stage_{stage}": torch.zeros(2) for stage in range(2)})
+    optimizer = SGD(model.parameters())
+    assert load(HERE / "format_2_stages", model, optimizer) == 0
+    assert [param.tolist() for param in model.parameters()] == [[1, 1], [2, 2]]
+    assert [state["momentum_buffer"].tolist() for state in optimizer.state.values()] == [[-1, -1], [-2, -2]]
 
 
 def test_a_checkpoint_does_not_record_where_it_is(tmp_path):
@@ -157,7 +173,7 @@ def test_values_that_would_come_back_as_something_else_are_refused(tmp_path):
             round_trip(tmp_path, {"odd": value})
     loop = []
     loop.append(loop)
-    with pytest.raises(HSDPError, match="RecursionError"):
+    with pytest.raises(HSDPError, match="contains itself"):
         round_trip(tmp_path, loop)
 
 

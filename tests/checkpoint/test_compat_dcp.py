@@ -21,11 +21,12 @@ def test_pieces_written_as_rows_are_read_as_columns(tmp_path):
     dcp.write_metadata(tmp_path, {"x": (torch.float32, [4, 3])}, locations)
     assert {file.name for file in tmp_path.iterdir()} == {dcp.METADATA_FILE, "__0_0.distcp", "__2_0.distcp"}
 
-    storage, columns = dcp.Storage(tmp_path), torch.empty(4, 2)
+    read = set()
+    storage, columns = dcp.Storage(tmp_path, lambda file, *_: read.add(file)), torch.empty(4, 2)
     storage.read("x", dcp.Piece(columns, [0, 1], [4, 3]))
     assert torch.equal(columns, whole[:, 1:])
     assert storage.tensors == {"x": (torch.float32, (4, 3))}
-    assert storage.files == {"__0_0.distcp", "__2_0.distcp"}
+    assert read == {"__0_0.distcp", "__2_0.distcp"}
 
 
 def test_a_strided_shard_tells_its_pieces():

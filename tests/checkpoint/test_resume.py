@@ -272,7 +272,8 @@ def test_unusual_buffers_and_other_precisions(tmp_path):
 
 
 @on_ranks(2)
-def test_a_mesh_saves_without_the_other_ranks(tmp_path):
+def test_a_mesh_saves_without_the_other_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr("hsdp_runtime.checkpoint.claims._PATIENCE_SECONDS", 0.05)
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("job", "shard"))["shard"]
     if dist.get_rank() == 1:
         save(tmp_path, hsdp(net(), mesh))
@@ -302,7 +303,7 @@ def test_torch_reads_the_subfolder_and_each_weight_is_in_it_once(tmp_path, monke
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
         save(tmp_path, hsdp(net(), mesh))
 
-    monkeypatch.setattr("hsdp_runtime.checkpoint.writer._FILE_BYTES", 64)
+    monkeypatch.setattr("hsdp_runtime.checkpoint.files._FILE_BYTES", 64)
     run_ranks(job, 4)
     (folder,) = (each for each in tmp_path.iterdir() if each.is_dir())
     state = {"model": weights(net(1))}

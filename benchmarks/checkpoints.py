@@ -1,0 +1,73 @@
+"""How long training stops for a save: blocking, and with wait=False. Beside it, torch's own calls.
+
+    torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/checkpoints.py runs/benchmark
+
+The folder should be on the filesystem that real checkpoints go to. Prints one line of JSON, in seconds: for
+each call the median over the repeats of the slowest rank's time.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+from hsdp_runtime import hsdp, load, save
+from hsdp_runtime.checkpoint.ranks import ModelRanks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--width", type=int, default=2048)
+    parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+
+    model = hsdp(nn.Sequential(*(nn.Linear(args.width, args.width) for _ in range(args.layers))))
+    ranks, optimizer = ModelRanks(model, "The benchmark"), torch.optim.AdamW(model.parameters())
+    model(torch.ones(1, args.width, device=ranks.device)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    seconds: dict[str, list[float]] = {}
+
+    def timed(name: str, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        ranks.distinct(None)
+        start = time.perf_counter()
+        result = call(*arguments, **options)
+        seconds.setdefault(name, []).append(max(ranks.distinct(time.perf_counter() - start)))
+        return result
+
+    args.folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=args.folder) as own:
+        path = Path(ranks.broadcast(own))
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        for _ in range(args.repeats):
+            timed("blocking", save, path / "ours", model, optimizer)
+            future = timed("stop", save, path / "ours", model, optimizer, wait=False)
+            timed("background", future.result)
+            timed("load", load, path / "ours", model, optimizer)
+            timed("dcp_save", dcp.save, state, checkpoint_id=path / "torch")
+            if ranks.device.type == "cpu":  # it needs a process group that serves the host
+                timed("dcp_stop", dcp.async_save, state, checkpoint_id=path / "torch").result()
+        ranks.distinct(None)
+
+    report = {name: round(statistics.median(times), 3) for name, times in seconds.items()}
+    report |= {"first_stop": round(seconds["stop"][0], 3)}
+    report |= {"stop_vs_blocking": round(report["stop"] / report["blocking"], 3)}
+    if ranks.is_coordinator:
+        size = 3 * sum(param.nbytes for param in model.parameters()) >> 20
+        print(json.dumps({"ranks": ranks.size, "device": ranks.device.type, "mib": size, **report}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
