@@ -31,10 +31,12 @@ if TYPE_CHECKING:
     from .config import Config
     from .init.pretrained import load_pretrained
     from .init.weights import init_weights
+    from .planning.simulation import estimate
 
 # These names need libraries that cost every rank time and memory, so they are imported on first use.
 _LAZY_MODULES = {
     "Config": ".config",
+    "estimate": ".planning.simulation",
     "full_state_dict": ".checkpoint.export",
     "init_weights": ".init.weights",
     "load": ".checkpoint.resume",
@@ -57,6 +59,7 @@ __all__ = [
     "build_optimizer",
     "checkpoint_wrapper",
     "clip_grad_norm_",
+    "estimate",
     "flatten_tensor_layouts",
     "full_state_dict",
     "has_native_copies",

@@ -89,6 +89,14 @@ def uninitialised_tensors(model: nn.Module) -> list[torch.Tensor]:
     return found
 
 
+def assume_initialised(model: nn.Module) -> None:
+    """Let a model from the meta device run without values, as a simulation does."""
+    for binding in bindings_in(model):
+        binding.meta_buffers = []
+        for param in binding.scheduler.unit.params:
+            param.uninitialised = False
+
+
 def full_tensors(params: Iterable[ShardedParam]) -> Iterator[tuple[ShardedParam, torch.Tensor]]:
     """The whole value of each parameter, gathered one unit at a time. A collective."""
     wanted = dict.fromkeys(params)

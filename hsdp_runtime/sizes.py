@@ -34,3 +34,8 @@ def parse_bytes(size: object, name: str, allow_zero: bool = False) -> int:
     if count is not None and (count >= 1 or isinstance(size, str) or (allow_zero and count == 0)):
         return int(count)
     raise HSDPError(f"{name} must be {expected}, not {reprlib.repr(size)}.")
+
+
+def format_bytes(count: int) -> str:
+    power = min(4, max(0, count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"

@@ -9,6 +9,7 @@ from .comm.collectives import ALL_REDUCE, GATHER, REDUCE_SCATTER, Traffic
 from .errors import HSDPError
 from .model import units_in
 from .recompute import LayerStats, layer_stats
+from .sizes import format_bytes
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,20 @@ class Stats:
             [
                 name,
                 *map(str, (unit.gathers, unit.reductions, unit.all_reduces)),
-                *map(_size, (unit.shard_bytes, unit.replicate_bytes)),
+                *map(format_bytes, (unit.shard_bytes, unit.replicate_bytes)),
                 f"{1000 * unit.wait_seconds:.1f} ms",
-                _size(unit.peak_resident_bytes),
+                format_bytes(unit.peak_resident_bytes),
             ]
             for name, unit in self.units.items()
         ]
         layers = [
-            [name, layer.choice, _size(layer.held_bytes), _size(layer.swapped_bytes), str(layer.recomputes)]
+            [
+                name,
+                layer.choice,
+                format_bytes(layer.held_bytes),
+                format_bytes(layer.swapped_bytes),
+                str(layer.recomputes),
+            ]
             for name, layer in self.layers.items()
         ]
         unit_titles = [
@@ -98,8 +105,3 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
     )
-
-
-def _size(count: int) -> str:
-    power = min(3, max(0, count.bit_length() - 1) // 10)
-    return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB" if power else f"{count} B"

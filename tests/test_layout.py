@@ -25,11 +25,12 @@ LAYERS = [
     "plan optim statistics",
     "api checkpoint",
     "init config",
-    "integrations check estimate",
+    "integrations check planning",
     "__main__ __init__",
 ]
 CORE = {"params", "scheduler", "binding"}
 FEATURES = {"optim", "checkpoint", "init", "integrations", "huggingface", "recompute", "config", "check"}
+FEATURES |= {"planning"}
 
 
 def imports():

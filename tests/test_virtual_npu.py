@@ -404,3 +404,16 @@ def test_foreach_copy_stays_on_one_side():
     for pair in ([pinned(2)], [target]), ([target], [pinned(2)]):
         with pytest.raises(DeviceError, match="between host and device"):
             torch._foreach_copy_(*pair)
+
+
+@on_one_npu
+def test_fused_attention_gives_what_the_cpu_does():
+    def attend(device, mask=None, **options):
+        torch.manual_seed(0)
+        inputs = [torch.randn(2, heads, 6, 4).to(device).requires_grad_() for heads in (4, 2, 2)]
+        mask = None if mask is None else mask.to(device)
+        output = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, enable_gqa=True, **options)
+        return [each.cpu() for each in (output, *torch.autograd.grad(output.square().sum(), inputs))]
+
+    for options in ({"is_causal": True}, {"mask": torch.eye(6) == 0}, {"mask": torch.eye(6), "scale": 0.3}):
+        torch.testing.assert_close(attend("npu", **options), attend("cpu", **options))

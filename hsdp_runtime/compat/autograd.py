@@ -22,6 +22,8 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 backward_serves_all_leaves: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 #: The node that the running backward is in.
 current_node: Callable[[], Any] = torch._C._current_autograd_node
+#: Autograd numbers its nodes in the order in which it makes them.
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 count_modes = torch._C._len_torch_dispatch_stack
@@ -34,7 +36,8 @@ _in_inference_mode = torch.is_inference_mode_enabled
 def internal(label: str | None = None) -> Callable[[Method], Method]:
     """Run a method unseen by modes and `torch.func` transforms, and outside inference mode.
 
-    With a `label`, it shows in the profiler as `hsdp::<label> <self.name>`.
+    With a `label`, it shows in the profiler as `hsdp::<label> <self.name>`. A dispatch mode that must see
+    the method all the same, as that of `estimate()` must, has a context manager named `inside_runtime`.
     """
 
     def decorate(method: Method) -> Method:
@@ -48,8 +51,9 @@ def internal(label: str | None = None) -> Callable[[Method], Method]:
                     return method(self, *args)
             with ExitStack() as stack:
                 stack.enter_context(torch._C.DisableTorchFunction())
-                if count_modes():
-                    stack.enter_context(_disable_current_modes())
+                for mode in stack.enter_context(_disable_current_modes()) if count_modes() else ():
+                    if hasattr(mode, "inside_runtime"):
+                        stack.enter_context(mode.inside_runtime(label, self, args))
                 if transform() is not None:
                     stack.enter_context(temporarily_clear_interpreter_stack())
                 if _in_inference_mode():
@@ -73,6 +77,11 @@ def untransformed(tensor: torch.Tensor) -> torch.Tensor:
 
 def in_backward() -> bool:
     return backward_id() != -1
+
+
+def running_node_number() -> int | None:
+    node = current_node()
+    return None if node is None else node._sequence_nr()
 
 
 def after_backward(callback: Callable[[], None]) -> None:

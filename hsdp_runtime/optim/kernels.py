@@ -64,7 +64,7 @@ def _fits_kernel(param: torch.Tensor, state: State) -> bool:
     """The kernel pairs elements by their place in memory. Only fp32 is relied on, on NPUs and GPUs."""
     tensors: list[Any] = [param, param.grad, *(value for key, value in state.items() if key != "step")]
     return (
-        param.device.type in ("npu", "cuda")
+        param.device.type in ("npu", "cuda", "meta")  # `estimate()` simulates a device on "meta"
         and param.numel() > 0
         and all(
             type(tensor) in (torch.Tensor, nn.Parameter)

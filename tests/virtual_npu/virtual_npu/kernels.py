@@ -8,7 +8,7 @@ import torch
 from torch._prims_common import make_channels_last_strides_for, make_contiguous_strides_for
 from torch.utils.flop_counter import flop_registry
 
-from . import composites, pinned, timeline
+from . import attention, composites, pinned, timeline
 from .device_module import generator
 from .native import backend
 from .timeline import run, state, tensors_in, unseen
@@ -125,15 +125,17 @@ def kernel(op, *args, **kwargs):
     # Python sees a plain number where C++ had wrapped one in a tensor, which only the packet takes.
     takes = zip(schema.arguments, args, strict=False)
     numbers = any(str(argument.type) == "Tensor" and isinstance(value, Number) for argument, value in takes)
-    function = _histc if name == "histc" else op.overloadpacket if numbers else op
+    function = OWN_KERNELS.get(name, op.overloadpacket if numbers else op)
     function = function if computes else WITHOUT_VALUES.get(name, function)
     draws = torch.Tag.nondeterministic_seeded in op.tags
     result = mapped(result_of, _call(function, draws, mapped(view, args), mapped(view, kwargs)))
     reads = [tensor for tensor in inputs if not any(tensor is out for out in tensors_in(kwargs.get("out")))]
     counted = writes * 2 if name in LOOK_UPS else writes if name in ("fill_", "zero_") else reads + writes
     moved = sum(_distinct_bytes(tensor) for tensor in counted)
-    formula = flop_registry.get(op.overloadpacket)
-    flops = formula(*args, out_val=result) if formula else 0
+    if name in attention.KERNELS:
+        flops = attention.flops(name, args)
+    else:
+        flops = formula(*args, out_val=result) if (formula := flop_registry.get(op.overloadpacket)) else 0
     hardware = state.hardware
     run(name, hardware.launch + max(moved / hardware.memory, flops / hardware.flops), reads, writes)
     if name in WAITS_FOR_VALUES:
@@ -151,6 +153,9 @@ def _distinct_bytes(tensor):
 def _histc(values, *args):
     """Devices count integers too."""
     return aten.histc(values.float(), *args).to(values.dtype)
+
+
+OWN_KERNELS = {"histc": _histc, **attention.KERNELS}
 
 
 def _call(op, draws, args, kwargs):
@@ -186,7 +191,7 @@ def register():
     for full_name in torch._C._dispatch_get_all_op_names():
         space, _, short = full_name.partition("::")
         name, _, overload = short.partition(".")
-        fused = name in FUSED or name.startswith("_foreach_")
+        fused = name in FUSED or name in OWN_KERNELS or name.startswith("_foreach_")
         if space != "aten" or not (fused or torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CPU")):
             continue
         op = getattr(getattr(aten, name), overload or "default")
@@ -202,6 +207,7 @@ def register():
         for name, function in special.items():
             device.impl(name, unseen(function), "PrivateUse1")
         composites.register(device)
+        device.impl("scaled_dot_product_attention", attention.choose, "AutogradPrivateUse1")
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in HALVED_BY_AUTOCAST:
         device.impl(name, partial(halve, getattr(aten, name).default), "AutocastPrivateUse1")

@@ -1,0 +1,149 @@
+"""The step that `plan` simulates: a language model of transformers, from its config.json alone."""
+
+import copy
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import HSDPError
+
+_LARGEST_CONFIG_BYTES = 2**24
+#: Each becomes a module or an entry of a list, so building the model would take too long beyond these.
+_LIMITS = {r"(\w+_)?layers?": 1_000, r"(\w+_)?experts": 10_000, "num_labels": 100_000}
+#: These choose kernels, which transformers might download. The plan counts fused attention in any case.
+_KERNEL_KEYS = re.compile(r"_?(attn|experts)_implementation\w*")
+_DEFAULT_LENGTH = 4096
+
+
+@dataclass(frozen=True)
+class Workload:
+    model_class: Any
+    config: Any
+    parameters: int
+    seq_len: int
+    batch: int
+    micro_batches: int
+
+    def build(self) -> nn.Module:
+        return _build(self.model_class, self.config)
+
+    def run(self, model: nn.Module) -> torch.Tensor:
+        device = next(model.parameters()).device_mesh.device_type  # type: ignore[attr-defined]
+        tokens = torch.ones(self.batch, self.seq_len, dtype=torch.int64, device=device)
+        return model(input_ids=tokens, labels=tokens).loss
+
+
+def load_workload(name: str, seq_len: int | None, batch: int, micro_batches: int) -> Workload:
+    """`name` is a config.json, its folder, or a model on the Hugging Face Hub."""
+    try:
+        import transformers
+    except ImportError:
+        raise HSDPError("plan needs transformers: pip install 'hsdp_runtime[hf]'") from None
+
+    try:
+        settings = _read(_find(name))
+        kind = settings.get("model_type")
+        if not isinstance(kind, str):
+            raise HSDPError('its config has no "model_type", so it is not that of a transformers model')
+        if kind not in transformers.CONFIG_MAPPING:
+            raise HSDPError(
+                f"transformers {transformers.__version__} has no model type {kind!r:.80}, and plan runs no "
+                "remote code. Upgrade transformers, or use hsdp_runtime.estimate()"
+            )
+        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        model_class = _language_model(transformers, config)
+        with torch.device("meta"):
+            model = _build(model_class, config)
+    except Exception as error:  # transformers has no one type for a config that it cannot build
+        cause = error if isinstance(error, HSDPError) else f"{type(error).__name__}: {error}"
+        raise HSDPError(f"{name}: {cause}") from error
+    positions = _learned_positions(model, config)
+    if seq_len and positions and seq_len > positions:
+        raise HSDPError(f"--seq-len is {seq_len}, but {name} has embeddings for only {positions} positions")
+    seq_len = seq_len or min(positions or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+    parameters = sum(param.numel() for param in model.parameters())
+    return Workload(model_class, config, parameters, seq_len, batch, micro_batches)
+
+
+def _find(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    path = Path(name).expanduser()
+    if path.is_dir():
+        path /= "config.json"
+        if not path.exists():
+            raise HSDPError("this folder has no config.json")
+    if path.exists():
+        return path
+    if path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise HSDPError("there is no such file or folder")
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:
+        raise HSDPError(
+            f"there is no such file or folder, and the Hub gave no config.json for it "
+            f"({type(error).__name__}). Check the name, and log in if the model is gated"
+        ) from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        data = file.read(_LARGEST_CONFIG_BYTES + 1)
+    if len(data) > _LARGEST_CONFIG_BYTES:
+        raise HSDPError(f"it is over {_LARGEST_CONFIG_BYTES >> 20} MiB, so it is no config.json")
+    try:
+        settings = json.loads(data, object_pairs_hook=_checked)
+    except ValueError as error:
+        raise HSDPError(f"its config is not valid JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise HSDPError(f"its config must be a JSON object, not a {type(settings).__name__}")
+    return settings
+
+
+def _checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in settings and settings[key] != value:
+            raise HSDPError(f"its config gives {key!r:.80} twice, with different values")
+        for pattern, limit in _LIMITS.items():
+            if type(value) is int and value > limit and re.fullmatch(pattern, key[:100]):
+                raise HSDPError(f"its config has {key} = {value}, and plan takes at most {limit}")
+        if not _KERNEL_KEYS.fullmatch(key):
+            settings[key] = value
+    return settings
+
+
+def _language_model(transformers: Any, config: Any) -> Any:
+    """The class that the config names if that trains on tokens, or else such a class for its type."""
+    kinds = ["SEQ_TO_SEQ_CAUSAL_LM"]
+    if not getattr(config, "is_encoder_decoder", False):
+        kinds += ["MASKED_LM", "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"]
+    tables = (getattr(transformers, f"MODEL_FOR_{kind}_MAPPING") for kind in kinds)
+    classes = [table[type(config)] for table in tables if type(config) in table]
+    if not classes:
+        raise HSDPError(
+            f"plan takes language models, and '{config.model_type}' is none. Use hsdp_runtime.estimate()"
+        )
+    return next((each for each in classes if each.__name__ in (config.architectures or ())), classes[0])
+
+
+def _build(model_class: Any, config: Any) -> nn.Module:
+    """With fp32 weights, whatever the checkpoint has, and without the cache that only generation needs."""
+    config = copy.deepcopy(config)
+    config.get_text_config().use_cache = config.use_cache = False
+    return model_class(config).float()
+
+
+def _learned_positions(model: Any, config: Any) -> int | None:
+    """How many positions the model has a table for. Some tables have two more rows, for padding."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    tables = [each for each in model.modules() if isinstance(each, nn.Embedding)]
+    tables = [each for each in tables if each.weight is not model.get_input_embeddings().weight]
+    return (
+        positions if positions and any(0 <= each.num_embeddings - positions <= 2 for each in tables) else None
+    )
