@@ -42,6 +42,8 @@ _REFERENCE_FOLDER = "hsdp-reference"
 _INHERITED = ("param_dtype", "cast_inputs", "uncast_inputs", "prefetch", "cpu_offload")
 #: TRL's methods that run a model before the loss, and in which ranks may take different paths.
 _INFERENCE_METHODS = ("compute_ref_log_probs", "_get_per_token_logps_and_entropies", "_tool_call_loop")
+#: TRL's settings for generation engines that would take a rank's shards for whole weights.
+_OTHER_ENGINES = ("use_vllm", "use_transformers_continuous_batching", "use_transformers_paged")
 
 
 def sharded_trainer(trainer_class: type[T], **hsdp_options: Any) -> type[T]:
@@ -100,6 +102,9 @@ class _Sharding(Trainer):
         HSDPAccelerator._take_over(self.accelerator, self._options_for)
         if self.args.n_gpu > 1:
             raise HSDPError("Start one process for each device, as torchrun does.")
+        for name in _OTHER_ENGINES:
+            if getattr(self.args, name, False):
+                raise HSDPError(f"A sharded model generates only with its own generate(). Set {name}=False.")
         if self._hsdp_options and isinstance(self.model, HSDPModule):
             raise HSDPError(
                 f"The model is already sharded, so {list(self._hsdp_options)} would have no effect. "

@@ -1,7 +1,9 @@
 import gc
 import os
 
+import accelerate.utils
 import torch.distributed as dist
+import transformers.utils
 
 
 def as_if_launched():
@@ -9,4 +11,7 @@ def as_if_launched():
     rank, world = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=world, LOCAL_WORLD_SIZE=world)
     os.environ["MASTER_ADDR"] = "127.0.0.1"
+    # The parent process has no NPU, and these remember that.
+    accelerate.utils.is_npu_available.cache_clear()
+    transformers.utils.is_torch_npu_available.cache_clear()
     gc.freeze()  # trainers collect garbage, which would copy all that the rank shares with its parent

@@ -1,5 +1,7 @@
 """HSDPAccelerator against Accelerator with DDP, on the same batches."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +11,8 @@ from architectures import LLAMA, with_lora
 from launched import as_if_launched
 from ranks import run_ranks
 from torch.utils.data import DataLoader
-from training import WIDTH, Net, data, gradients, loss_of, weights
+from training import WIDTH, Net, data, gradients, loss_of, sgd, weights
+from training import Trainer as ByHand
 
 from hsdp_runtime import HSDPError, HSDPModule, build_optimizer, hsdp, stats
 from hsdp_runtime.integrations import requirements
@@ -66,6 +69,34 @@ def test_matches_ddp(level, algorithm):
         assert stats(ours.model).units["layers.0"].reductions == (3 if level == 1 else 6)
 
     run_ranks(on_rank)
+
+
+@pytest.mark.slow
+def test_fp16_skips_a_step_that_overflows_on_one_rank():
+    """Accelerate scales losses only on a device."""
+
+    def on_rank():
+        as_if_launched()
+        accelerator, model = HSDPAccelerator(mixed_precision="fp16"), Net()
+        plain = ByHand().shard(copy.deepcopy(model))
+        model, optimizer = accelerator.prepare(model, sgd(model))
+        for step in range(3):
+            overflows = step == 1 and dist.get_rank() == 1
+            accelerator.backward(loss_of(model(data(step))) * (1e9 if overflows else 1))
+            accelerator.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+            assert accelerator.optimizer_step_was_skipped == (step == 1)
+        optimizer = sgd(plain)
+        for step in (0, 2):
+            loss_of(plain(data(step))).backward()
+            ByHand().average(plain)
+            ByHand().clip(plain, 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.testing.assert_close(weights(model), weights(plain), rtol=0, atol=2e-5)
+
+    run_ranks(on_rank, device="npu")
 
 
 def test_an_optimizer_that_has_stepped_and_is_prepared_first():

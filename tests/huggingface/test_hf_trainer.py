@@ -8,7 +8,7 @@ from architectures import ARCHITECTURES, LLAMA, VOCAB, assert_same_tensors, with
 from launched import as_if_launched
 from ranks import run_ranks
 
-from hsdp_runtime import HSDPError, full_state_dict, hsdp, load_pretrained
+from hsdp_runtime import HSDPError, HSDPModule, full_state_dict, hsdp, load_pretrained
 from hsdp_runtime.integrations.trainer import HSDPSeq2SeqTrainer, HSDPTrainer, sharded_trainer
 
 
@@ -104,6 +104,28 @@ def test_resumes_from_weights_alone(base, tmp_path, adapt):
     run_ranks(on_rank)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["optimizers", "model_init"])
+def test_an_ordinary_model_is_sharded_however_it_is_passed(base, tmp_path, way):
+    def run(kind, folder, resume=None):
+        def construct(model, *args):
+            if way == "model_init":
+                return kind(None, *args, model_init=lambda: LLAMA.kind.from_pretrained(base))
+            return kind(model, *args, optimizers=(torch.optim.Adam(model.parameters(), 0.01), None))
+
+        trainer = make(construct, LLAMA.kind.from_pretrained(base), tmp_path / folder)
+        trainer.train(resume_from_checkpoint=resume)
+        assert isinstance(trainer.model, HSDPModule) == (kind is not hf.Trainer)
+        return logged(trainer, "loss", "grad_norm")
+
+    def on_rank():
+        expected = run(hf.Trainer, "ddp")
+        for resume in (None, str(tmp_path / "ours/checkpoint-2")):
+            assert run(sharded_trainer(hf.Trainer), "ours", resume) == pytest.approx(expected, rel=1e-4)
+
+    run_ranks(on_rank)
+
+
 def test_generates_to_different_lengths(tmp_path):
     t5 = ARCHITECTURES["t5"]
     reference = t5.write(tmp_path / "base")
@@ -130,6 +152,8 @@ def test_refuses_what_it_cannot_do(base, tmp_path):
             sharded_trainer(hf.Trainer, level=2)
         with pytest.raises(HSDPError, match="already sharded"):
             make(sharded_trainer(hf.Trainer, shard_level=2), sharded(base), tmp_path)
+        with pytest.raises(HSDPError, match=r"sharded_trainer\(\)"):
+            make(hf.Trainer, sharded(base), tmp_path).train()
         trainer = make(HSDPTrainer, sharded(base), tmp_path)
         with pytest.raises(HSDPError, match="no complete checkpoint"):
             trainer.train(resume_from_checkpoint=True)

@@ -9,8 +9,20 @@ import transformers as hf
 from architectures import CLASSIFIER, LLAMA, VOCAB
 from datasets import Dataset
 from launched import as_if_launched
-from ranks import run_ranks
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from ranks import rank_device, run_ranks
+from training import Trainer as ByHand
+from trl import (
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    RewardConfig,
+    RewardTrainer,
+    RLOOConfig,
+    RLOOTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 
 from hsdp_runtime import HSDPError, HSDPModule, full_state_dict, load_pretrained, stats
 from hsdp_runtime.integrations.trainer import sharded_trainer
@@ -59,7 +71,23 @@ METHODS = {
     "sft": (SFTTrainer, SFTConfig, ["text"]),
     "dpo": (DPOTrainer, DPOConfig, ["prompt", "chosen", "rejected"]),
     "grpo": (GRPOTrainer, GRPOConfig, ["prompt"]),
+    "rloo": (RLOOTrainer, RLOOConfig, ["prompt"]),
+    "reward": (RewardTrainer, RewardConfig, ["chosen", "rejected"]),
 }
+
+
+def averaging_by_hand(kind):
+    """The reference on the virtual NPU, where DDP does not run."""
+
+    class Averaging(kind):
+        def _wrap_model(self, model, *args, **kwargs):
+            return self.accelerator.prepare_model(model, evaluation_mode=True)
+
+        def _clip_grad_norm(self, model):
+            ByHand().average(model)
+            return super()._clip_grad_norm(model)
+
+    return Averaging
 
 
 def make(method, model, folder, sharding=None, lora=False, rewards=reward, **options):
@@ -67,7 +95,7 @@ def make(method, model, folder, sharding=None, lora=False, rewards=reward, **opt
     as_if_launched()
     kind, config, columns = METHODS[method]
     settings = {
-        "use_cpu": True,
+        "use_cpu": rank_device() == "cpu",
         "bf16": False,
         "max_steps": 4,
         "optim": "sgd",
@@ -84,7 +112,7 @@ def make(method, model, folder, sharding=None, lora=False, rewards=reward, **opt
         "report_to": "none",
     }
     extra = {}
-    if method == "grpo":
+    if method in ("grpo", "rloo"):
         # A fifth of the words end a completion, so the ranks stop at different times.
         stops = {"eos_token_id": list(range(2, VOCAB, 5))}
         settings |= {"num_generations": 2, "max_completion_length": 9, "generation_kwargs": stops}
@@ -93,7 +121,12 @@ def make(method, model, folder, sharding=None, lora=False, rewards=reward, **opt
         extra["peft_config"] = peft.LoraConfig(
             r=3, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"
         )
-    return (kind if sharding is None else sharded_trainer(kind, **sharding))(
+    if sharding is not None:
+        kind = sharded_trainer(kind, **sharding)
+    elif rank_device() == "npu":
+        kind = averaging_by_hand(kind)
+        settings["model_init_kwargs"] = {"device_map": None}
+    return kind(
         model=model,
         args=config(str(folder), **settings | options),
         train_dataset=texts(folder / "train", 32, *columns),
@@ -162,7 +195,7 @@ def test_matches_ddp_and_resumes(base, tmp_path, method, lora, level, options):
 
 
 @slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
 def test_bf16_gathers_in_bf16_unless_told_otherwise(base, tmp_path, method):
     def run(sharding):
         trainer = make(method, base, tmp_path, sharding, bf16=True, max_steps=2, save_strategy="no")
@@ -181,6 +214,56 @@ def test_bf16_gathers_in_bf16_unless_told_otherwise(base, tmp_path, method):
             assert rounded == pytest.approx(expected, rel=0.05, abs=0.01)
 
     run_ranks(on_rank)
+
+
+@slow
+def test_fp16_skips_the_steps_that_overflow_on_any_rank(base, tmp_path):
+    """Accelerate scales losses only on a device."""
+
+    def run(folder, sharding, resume=None, **options):
+        options |= {
+            "fp16": True,
+            "learning_rate": 0.003,
+            "gradient_accumulation_steps": 1,
+            "eval_strategy": "no",
+        }
+        trainer = make("sft", base, tmp_path / folder, sharding, **options)
+
+        def overflow_once(module, inputs, output):
+            if trainer.state.global_step == 1 and dist.get_rank() == 1 and output.requires_grad:
+                output.register_hook(lambda grad: grad * torch.inf)
+
+        trainer.model.model.norm.register_forward_hook(overflow_once)
+        trainer.train(resume_from_checkpoint=resume)
+        return logged(trainer), trainer.accelerator.scaler.get_scale()
+
+    def on_rank():
+        expected, scale = run("ddp", None, optim="adamw_torch")
+        assert scale < 2**16
+        for resume in (None, str(tmp_path / "ours/checkpoint-2")):
+            actual = run("ours", {}, resume, optim="adamw_torch_fused")
+            assert actual[1] == scale
+            finite = [torch.tensor(each).nan_to_num(-1, -1) for each in (actual[0], expected)]
+            torch.testing.assert_close(*finite, rtol=5e-3, atol=0)
+
+    run_ranks(on_rank, device="npu")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("method", "options"), [("dpo", {"precompute_ref_log_probs": True}), ("grpo", {"beta": 0.1} | SYNC)]
+)
+def test_matches_unsharded_training_on_the_virtual_npu(base, tmp_path, method, options):
+    def run(folder, sharding):
+        trainer = make(method, base, tmp_path / folder, sharding, max_steps=2, **options)
+        trainer.train()
+        return logged(trainer)
+
+    def on_rank():
+        expected = run("ddp", None)
+        assert run("ours", {}) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+    run_ranks(on_rank, device="npu")
 
 
 @slow
@@ -213,6 +296,31 @@ def test_a_reward_model_is_sharded(base, tmp_path):
         (expected, _), (actual, rewards) = run(None), run({"units": ()})
         assert actual == pytest.approx(expected, rel=1e-3, abs=1e-5)
         assert all(unit.gathers for unit in stats(rewards).units.values())
+
+    run_ranks(on_rank)
+
+
+@slow
+@pytest.mark.parametrize("method", ["rloo", "reward"])
+def test_other_trainers_match_ddp(base, tmp_path, method):
+    def run(sharding):
+        torch.manual_seed(0)  # for the reward model's new head
+        trainer = make(method, base, tmp_path, sharding, max_steps=2)
+        trainer.train()
+        return logged(trainer)
+
+    def on_rank():
+        expected = run(None)
+        assert len(expected) >= 5
+        assert run({}) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+    run_ranks(on_rank)
+
+
+def test_another_generation_engine_is_refused(base, tmp_path):
+    def on_rank():
+        with pytest.raises(HSDPError, match="Set use_vllm=False"):
+            make("grpo", base, tmp_path, {}, use_vllm=True)
 
     run_ranks(on_rank)
 

@@ -135,8 +135,11 @@ def collective(name, original, *args, **kwargs):
     pending = None
     if dist.get_backend(group) != "fake":
         keys = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
+        on_host = mapped(host_view, args)
+        if name == "_allgather_base_":  # gloo minds the shapes, and a device's backend only the sizes
+            on_host = mapped(torch.flatten, on_host)
         with _without_saved_tensor_hooks():
-            result = original.call_boxed(keys, *mapped(host_view, args), **kwargs)
+            result = original.call_boxed(keys, *on_host, **kwargs)
         pending = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
         _recent.append(pending)
         if kind not in ("send", "receive"):
