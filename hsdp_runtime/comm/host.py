@@ -94,7 +94,7 @@ class HostChannel:
         return HostChannel(self.ranks, connect(tree.store, self.ranks, tree.rank, tree.seconds))
 
     def close(self) -> None:
-        self._hang_up(None)
+        self.hang_up(None)
 
     # Exchanges. Values go up the tree and their combination comes down, so a rank handles few messages.
 
@@ -119,7 +119,7 @@ class HostChannel:
             last = f", after {self._log[-1]}" if self._log else ""
             raise self.give_up(f"{self.waiting}{last}", start, str(error)) from None
         except BaseException as error:  # the next exchange would read what was meant for this one
-            self._hang_up(f"Rank {tree.rank} was interrupted by {type(error).__name__}.")
+            self.hang_up(f"Rank {tree.rank} was interrupted by {type(error).__name__}.")
             raise
         finally:
             self.waiting, self.progress = None, self.progress + 1
@@ -274,10 +274,10 @@ class HostChannel:
             cause = found[0].upper() + found[1:]
         if waited >= 0.99 * seconds:
             cause = f"Time ran out after the job's timeout of {seconds:g} s. {cause}"
-        self._hang_up(cause)
+        self.hang_up(cause)
         return HSDPError(f"Rank {self._tree.rank} was waiting for {what}. {cause}")
 
-    def _hang_up(self, reason: str | None) -> None:
+    def hang_up(self, reason: str | None) -> None:
         if self._tree is not None and self.failure is None:
             self.failure = reason or "The link was closed."
             for neighbour in self._tree.above + self._tree.children:

@@ -105,6 +105,16 @@ class ParamGroup:
             shard.narrow(0, offset, param.local.numel()).copy_(param.local.view(-1))
         return shard
 
+    @property
+    def bytes_to_gather(self) -> int:
+        """At least what `start_gather` allocates. The pool rounds its buffers up by a sixteenth at most."""
+        layout, format = self.layout, self.format
+        arriving = self._shards.size * layout.packed_width * 17 // 16 + layout.unsharded_numel * bool(
+            layout.large
+        )
+        copies = layout.width * (format.on_host * format.dtype.itemsize + format.compute_dtype.itemsize)
+        return arriving * format.compute_dtype.itemsize + copies
+
     def start_gather(self, dtype: torch.dtype, pool: BufferPool, allocate: Allocate) -> Gather:
         shard, ranks = self._flat_copy(pool) if self.shard is None else self.shard, self._shards.size
         shard, layout = self.format.prepare(shard, self.layout, dtype)

@@ -87,6 +87,23 @@ class Reduction:
         self._pooled: list[Tensor] = []
         self._sent_in_place: list[tuple[ShardedParam, Tensor, int]] = []
 
+    def shed(self) -> None:
+        """Free the gradients but remember their stages, on which the collectives still to come depend."""
+        for transfer in self._transfers:
+            self._traffic.wait(REDUCE_SCATTER, transfer)
+        self.wait_for_average()
+        stages = [max(stage, Stage.SCATTERED) for stage in self.held]
+        self.reset()
+        self.held = {stage: [] for stage in stages}
+
+    @property
+    def bytes_to_scatter(self) -> int:
+        """At least what `start_scatter` and the all-reduce before it allocate on a rank with no gradients."""
+        message = self._shards.size * self.layout.width * self.message_dtype.itemsize
+        received = message if self.message_dtype is not self.dtype else 0
+        pieces = min(2 * message, 2 * _PIECE_BYTES) if self._converts and self.layout.large else 0
+        return (message + received + pieces) * 17 // 16 + 2 * self.layout.width * self.dtype.itemsize
+
     def _transfer(self, kind: str) -> Transfer:
         return Transfer(self._traffic.labels[kind])
 
@@ -173,11 +190,12 @@ class Reduction:
         transfers, self._transfers = self._transfers, []
         for transfer in transfers:
             self._traffic.wait(REDUCE_SCATTER, transfer)
-        totals = self.held.pop(Stage.SCATTERED, []) + self.held.pop(Stage.SCATTERING)
+        totals = self.held.get(Stage.SCATTERED, []) + self.held[Stage.SCATTERING]
         if len(totals) > 1 or transfers[-1].sums:
             self._stream.keep(totals, *(transfer.sums for transfer in transfers))
             totals = [self._stream.run(self._sum_up, transfers, totals)]
         self.held[Stage.SCATTERED] = totals
+        del self.held[Stage.SCATTERING]
         while self._pooled:
             pool.give_back(self._pooled.pop())
         sent, self._sent_in_place = self._sent_in_place, []
@@ -201,7 +219,11 @@ class Reduction:
     def start_average(self) -> None:
         """Scale, and start the sum over the replicas. While one is under way, newer gradients wait."""
         if Stage.SCATTERED in self.held and Stage.AVERAGING not in self.held:
-            self.held[Stage.AVERAGING] = [self._stream.run(self._average, *self.held.pop(Stage.SCATTERED))]
+            totals = self.held[Stage.SCATTERED] or [
+                self._format.accelerator.empty(self.layout.width, self.dtype)
+            ]
+            self.held[Stage.AVERAGING] = [self._stream.run(self._average, *totals)]
+            del self.held[Stage.SCATTERED]
 
     def _average(self, total: Tensor) -> Tensor:
         self._stream.keep(total)
@@ -222,12 +244,13 @@ class Reduction:
     def finish_average(self, pool: BufferPool) -> None:
         if Stage.AVERAGING in self.held:
             self.wait_for_average()
-            total = self._format.store_gradient(self.held.pop(Stage.AVERAGING)[0], pool)
-            self.held.setdefault(Stage.AVERAGED, []).append(total)
+            totals = [self._format.store_gradient(total, pool) for total in self.held[Stage.AVERAGING]]
+            self.held.setdefault(Stage.AVERAGED, []).extend(totals)
+            del self.held[Stage.AVERAGING]
 
     def merge_averages(self) -> None:
         """Keep one sum of what has been averaged. The reduce stream must have finished with it."""
-        if Stage.AVERAGED in self.held:
+        if self.held.get(Stage.AVERAGED):
             self.held[Stage.AVERAGED] = [reduce(self._add, self.held[Stage.AVERAGED])]
 
     def publish(self, used: Sequence[int]) -> list[ShardedParam]:

@@ -1,5 +1,6 @@
 """What the models on one set of ranks share: their collectives form one sequence."""
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -60,6 +61,9 @@ class Lockstep:
     def note_failed_backward(self) -> bool:
         """Returns whether this rank can drop that backward's gradients by itself."""
         return True
+
+    def note_interrupted(self, serve: Callable[[], None], launched: int) -> None:
+        """An error has broken off a collective after so many launches. `serve` would issue it anew."""
 
     def note_zero_grad(self, name: str) -> None:
         """The pending gradient of this parameter has been discarded."""

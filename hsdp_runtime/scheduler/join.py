@@ -3,137 +3,51 @@
 Each rank states its need on the host. All serve the one that comes earliest in a step, and the others state
 theirs again. Where a block goes as earlier ones went on all ranks, one exchange covers a whole run of
 collectives, and a rank that leaves that path serves the rest of the run before it asks for anything else.
+
+A rank that fails frees what it can, serves what it has already agreed to, and says so at the next exchange.
+All ranks then raise, having issued the same collectives.
 """
 
-import heapq
+import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any
 from zlib import crc32
 
+import torch
 import torch.distributed as dist
 
 from ..comm.host import Topic
 from ..comm.quorum import calling_line
-from ..errors import HSDPError
+from ..comm.report import rank_list
+from ..errors import HSDPError, OutOfMemoryError
+from . import memory
 from .coordinator import Coordinator, Lockstep, Trainable
+from .forecast import Collective, Forecast, UnitOrder
 from .reducer import trainable_in
-from .residency import UNIT_ID_BITS
-from .runtime import Runtime
-from .scheduler import HSDPScheduler
+from .residency import UNIT_ID_BITS, Unit
+from .scheduler import PLACE, HSDPScheduler
 
 
 class Need(IntEnum):
-    PREFETCH = 0
-    FORWARD = 1
-    BACKWARD = 2
-    READ = 3
-    MEET = 4
-    LEAVE = 5
+    FAIL = 0
+    PREFETCH = 1
+    FORWARD = 2
+    BACKWARD = 3
+    READ = 4
+    MEET = 5
+    LEAVE = 6
 
 
 # A request is one integer, so that the earliest is a minimum: need, place, whether it reduces, unit id.
 _PLACE_BITS = 20
 _REDUCES = 1 << UNIT_ID_BITS
-_WHAT = 2 * _REDUCES - 1
 _NEED_SHIFT = UNIT_ID_BITS + 1 + _PLACE_BITS
-#: It bounds the collectives that are wasted when a block turns out shorter than the last.
-_LONGEST_RUN = 128
-_REMEMBERED_BLOCKS = 4
-
-
-class Collective(NamedTuple):
-    unit_id: int
-    #: What a reduction carries. None stands for an all-gather.
-    trainable: Trainable | None
-    forward: bool
-    sync: bool
-
-
-class UnitOrder:
-    """Any order of units gives the right result. That of execution keeps ranks that skip units in step."""
-
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._schedulers = coordinator.schedulers
-        #: Pairs of units seen to run one after the other, which the ranks have not compared yet.
-        self.new_pairs: set[tuple[int, int]] = set()
-        self._pairs: set[tuple[int, int]] = set()
-        self._places: dict[int, int] = {}
-
-    def place(self, unit_id: int) -> int:
-        if unit_id not in self._places:
-            self._sort()
-        return self._places[unit_id]
-
-    def note(self, earlier_id: int, later_id: int) -> None:
-        if earlier_id != later_id and (earlier_id, later_id) not in self._pairs:
-            self.new_pairs.add((earlier_id, later_id))
-
-    def learn(self, pairs: set[tuple[int, int]]) -> None:
-        """Take in every rank's `new_pairs`."""
-        self.new_pairs = set()
-        if pairs:
-            self._pairs |= pairs
-            self._sort()
-
-    def _sort(self) -> None:
-        """Put units in the order of their making, except where one was seen to run before another."""
-        made = {unit_id: index for index, unit_id in enumerate(self._schedulers)}
-        self._pairs = {pair for pair in self._pairs if pair[0] in made and pair[1] in made}
-        followers: dict[int, list[int]] = {unit_id: [] for unit_id in made}
-        awaited = dict.fromkeys(made, 0)
-        for earlier, later in self._pairs:
-            followers[earlier].append(later)
-            awaited[later] += 1
-        # Units in a cycle are never free of predecessors; they come out once nothing else is left.
-        heap = sorted((awaited[unit_id] > 0, index, unit_id) for unit_id, index in made.items())
-        self._places = {}
-        while heap:
-            *_, unit_id = heapq.heappop(heap)
-            if unit_id not in self._places:
-                self._places[unit_id] = len(self._places)
-                for later in followers[unit_id]:
-                    awaited[later] -= 1
-                    if not awaited[later]:
-                        heapq.heappush(heap, (False, made[later], later))
-
-
-class Forecast:
-    """The collectives of recent blocks in which all ranks wanted the same. It is equal on every rank."""
-
-    def __init__(self) -> None:
-        self._blocks: deque[list[Collective]] = deque(maxlen=_REMEMBERED_BLOCKS)
-        # After each wrong forecast, twice as many unanimous blocks must pass before the next.
-        self._patience, self._streak = 1, 0
-        self._restart()
-
-    def _restart(self) -> None:
-        self._issued: list[Collective] = []
-        self._alike = list(self._blocks) if self._streak >= self._patience else []
-
-    def note(self, collective: Collective) -> None:
-        count = len(self._issued)
-        self._issued.append(collective)
-        self._alike = [block for block in self._alike if block[count : count + 1] == [collective]]
-
-    def following(self) -> Iterator[Collective]:
-        """What came next in all the blocks that began like this one."""
-        count = len(self._issued)
-        for options in zip(*(block[count : count + _LONGEST_RUN] for block in self._alike), strict=False):
-            if len(set(options)) > 1:
-                return
-            yield options[0]
-
-    def end_block(self, was_unanimous: bool, was_wrong: bool) -> None:
-        self._streak = self._streak + 1 if was_unanimous and not was_wrong else 0
-        if was_wrong:
-            self._patience *= 2
-            self._blocks.clear()
-        elif was_unanimous and self._issued and self._issued not in self._blocks:
-            self._blocks.append(self._issued)
-        self._restart()
+_MOST_RANKS_NAMED = 16
+#: The attribute of an out-of-memory error that says what held the memory before any was freed.
+_REPORT = "hsdp_report"
 
 
 class Joined(Lockstep):
@@ -141,19 +55,25 @@ class Joined(Lockstep):
 
     def __init__(self, coordinator: Coordinator) -> None:
         super().__init__(coordinator.channel)
-        self._schedulers = coordinator.schedulers
+        self._schedulers, self.runtimes = coordinator.schedulers, coordinator.runtimes
         self._order, self._forecast = UnitOrder(coordinator), Forecast()
         #: The collectives that all ranks have agreed to issue next.
         self._run: deque[Collective] = deque()
         self._is_unanimous, self._left_run = True, False
         # What a failed backward had added to the other ranks' shards cannot be taken back.
         self._is_spoiled = False
+        #: What serves an agreed collective that an error broke off, and how many launches it had made.
+        self._interrupted: tuple[Callable[[], None], int] | None = None
+        #: The class and the message of the error that has ended this block on all ranks.
+        self._failure: tuple[type[HSDPError], str] | None = None
 
     def admit_gather(self, unit_id: int, forward: bool, sync: bool) -> None:
         self._take(Collective(unit_id, None, forward, sync))
 
     def admit_prefetch(self, unit_id: int, forward: bool, sync: bool) -> bool:
         wanted = Collective(unit_id, None, forward, sync)
+        if self._interrupted is not None:
+            self._resume()
         if not self._run:
             return self._negotiate(Need.PREFETCH, wanted)[1] is not None
         is_next = self._run[0][:2] == wanted[:2]
@@ -192,6 +112,9 @@ class Joined(Lockstep):
         self._is_spoiled = True
         return False
 
+    def note_interrupted(self, serve: Callable[[], None], launched: int) -> None:
+        self._interrupted = serve, launched
+
     def note_zero_grad(self, name: str) -> None:
         raise HSDPError(
             f"zero_grad() cleared '{name}' inside join(), where one rank's gradients cannot be told from "
@@ -212,6 +135,8 @@ class Joined(Lockstep):
 
     def _serve_run(self, until: Collective | None = None) -> bool:
         """Returns whether the run has `until`, which is then next."""
+        if self._interrupted is not None:
+            self._resume()
         while self._run and (until is None or self._run[0][:2] != until[:2]):
             self._left_run = True
             self._forecast.note(self._run[0])
@@ -230,8 +155,11 @@ class Joined(Lockstep):
 
     def _negotiate(self, need: Need, wanted: Collective | None) -> tuple[tuple[int, int], Collective | None]:
         """One exchange. Returns the earliest and the latest need, and the collective that all issue next."""
-        request, carries, sync, forward = need << _NEED_SHIFT, 0, True, False
+        if self._failure is not None:  # the program has caught it inside the block
+            raise self._failure[0](self._failure[1])
+        request, carries, sync, forward, room = need << _NEED_SHIFT, 0, True, False, 0
         if wanted is not None:
+            room = self._require_room(wanted)
             place, sync, forward = self._order.place(wanted.unit_id), wanted.sync, wanted.forward
             place = 2**_PLACE_BITS - 1 - place if need is Need.BACKWARD else place
             request |= place << UNIT_ID_BITS + 1 | wanted.unit_id
@@ -241,23 +169,52 @@ class Joined(Lockstep):
         (first, last), (low, high), (all_sync, _), (all_forward, _) = ranges
         needs, is_unanimous = (first >> _NEED_SHIFT, last >> _NEED_SHIFT), (first, low) == (last, high)
         self._is_unanimous &= is_unanimous
+        if needs[0] == Need.FAIL and need is not Need.FAIL:
+            raise self._hear_of_failures(None)
         # A prefetch happens only if all ask for it.
-        if needs[0] >= Need.READ or (needs[0] == Need.PREFETCH and not is_unanimous):
+        if needs[0] not in (Need.FORWARD, Need.BACKWARD) and not (needs[0] == Need.PREFETCH and is_unanimous):
             return needs, None
-        scheduler, trainable = self._scheduler(first & _REDUCES - 1), None
-        if first & _REDUCES:
-            trainable = trainable_in(scheduler.unit)
-            if not is_unanimous:  # ranks at different points of a step may have frozen different parameters
-                trainable = tuple(map(bool, self.channel.maximum(list(trainable), Topic.INSIDE_JOIN)))
-        agreed = Collective(scheduler.unit.id, trainable, bool(all_forward), bool(all_sync))
+        trainable = wanted.trainable if wanted and is_unanimous else None
+        agreed = Collective(first & _REDUCES - 1, trainable, bool(all_forward), bool(all_sync))
+        if not is_unanimous:
+            return needs, self._confirm(agreed, reduces=bool(first & _REDUCES))
         self._forecast.note(agreed)
-        for following in self._forecast.following() if self._is_unanimous else ():
+        runtime = self._schedulers[agreed.unit_id].runtime
+        for following in self._forecast.following():
             # A run ends where programs tend to branch: between forward and backward, and between models.
             owner = self._schedulers.get(following.unit_id)
-            if following.forward != agreed.forward or owner is None or owner.runtime is not scheduler.runtime:
+            if following.forward != agreed.forward or owner is None or owner.runtime is not runtime:
+                break
+            if memory.bytes_to_serve(owner.unit, following.trainable) > room:
                 break
             self._run.append(following)
         return needs, agreed
+
+    def _confirm(self, proposed: Collective, reduces: bool) -> Collective | None:
+        """Some ranks had asked for something else. None if one of them cannot serve this; that one raises."""
+        facts: list[list[Any]] = [["refused"], []]
+        try:
+            # Ranks at different points of a step may have frozen different parameters.
+            own = trainable_in(self._scheduler(proposed.unit_id).unit) if reduces else None
+            self._require_room(proposed._replace(trainable=own))
+            facts = [[], [index for index, trains in enumerate(own or ()) if trains]]
+        finally:
+            refused, trained = self.channel.reduce(Topic.INSIDE_JOIN, facts, _unions)
+        if refused:
+            return None
+        if own is not None:
+            proposed = proposed._replace(trainable=tuple(index in trained for index in range(len(own))))
+        self._forecast.note(proposed)
+        return proposed
+
+    def _require_room(self, collective: Collective) -> int:
+        """A rank must serve what it has agreed to, even after it has run out of memory. Returns the bytes."""
+        nbytes = memory.bytes_to_serve(self._scheduler(collective.unit_id).unit, collective.trainable)
+        memory.require_room(self._units() if nbytes else [], nbytes)
+        return nbytes
+
+    def _units(self) -> list[Unit]:
+        return [scheduler.unit for scheduler in self._schedulers.values()]
 
     def _scheduler(self, unit_id: int) -> HSDPScheduler:
         if unit_id not in self._schedulers:
@@ -273,22 +230,19 @@ class Joined(Lockstep):
             scheduler.runtime.residency.serve(scheduler.unit)
         else:
             scheduler.runtime.reducer.scatter(scheduler.unit, {}, collective.trainable, collective.sync)
+        if self._is_spoiled:
+            scheduler.runtime.reducer.shed()
 
-    def runtimes(self) -> list[Runtime]:
-        return list(dict.fromkeys(scheduler.runtime for scheduler in self._schedulers.values()))
-
-    def settle(self, need: Need, failed: bool = False) -> None:
-        """Wait for all ranks, and then finish the gradients, or discard them if any rank has failed."""
+    def settle(self, need: Need) -> None:
+        """Wait for all ranks, and then finish the gradients, or discard them if any rank's are spoiled."""
         runtimes, problem = self.runtimes(), None
         for runtime in runtimes:
             try:
                 runtime.catch_up()
             except HSDPError as error:
                 problem = error
-        while self._wait_for(need) != (
-            need,
-            need,
-        ):  # after a failed meeting, those ranks are on their way out
+        # After a failed meeting, the ranks that came to it are on their way out.
+        while self._wait_for(need) != (need, need):
             if need is Need.MEET:
                 raise HSDPError(
                     "Inside join(), this rank stepped, clipped or called unsharded(), while another has "
@@ -296,8 +250,8 @@ class Joined(Lockstep):
                 )
         if self._is_spoiled:
             problem = HSDPError(
-                "A backward failed inside join(), so the block's gradients were discarded. "
-                "Catch such errors outside the block."
+                "A call of the model or a backward failed inside join(), so the block's gradients were "
+                "discarded. Catch such errors outside the block."
             )
         pending = [(unit, each.residency.sync) for each in runtimes for unit in each.reducer.pending]
         accumulated = [
@@ -307,35 +261,150 @@ class Joined(Lockstep):
             for position, param in enumerate(group.params)
             if param in group.accumulated
         ]
-        due = [unit.id for unit, sync in pending if sync]
-        mine = [failed or problem is not None, self._left_run, list(self._order.new_pairs), accumulated, due]
-        failures, left_run, pairs, all_accumulated, all_due = zip(*self.channel.share(mine), strict=True)
-        self._order.learn({(earlier, later) for some in pairs for earlier, later in some})
-        self._forecast.end_block(self._is_unanimous, any(left_run))
-        self._is_unanimous, self._left_run, self._is_spoiled = True, False, False
-        if any(failures):
-            for runtime in runtimes:
-                runtime.reducer.discard_all()
-                runtime.residency.reshard_idle()
-            if not failed:
-                ranks = [rank for rank, failure in zip(self.channel.ranks, failures, strict=True) if failure]
-                raise problem or HSDPError(
-                    f"Ranks {ranks} raised an error inside join(); its gradients were discarded."
-                )
-            return
+        mine: list[list[Any]] = [
+            [dist.get_rank()] if problem else [],
+            [True] if self._left_run else [],
+            list(self._order.new_pairs),
+            accumulated,
+            [unit.id for unit, sync in pending if sync],
+        ]
+        spoiled, left_run, pairs, accumulated, due = self.channel.reduce(Topic.INSIDE_JOIN, mine, _unions)
+        self._order.learn(set(map(tuple, pairs)))
+        self._forecast.end_block(self._is_unanimous, bool(left_run))
+        self._is_unanimous, self._left_run = True, False
+        if spoiled:
+            self._discard()
+            raise problem or HSDPError(_raised_on(spoiled))
+        try:
+            self._finish(need, accumulated, due)
+        except Exception as error:  # the others wait to hear how it went
+            self.fail(error)
+            raise
+
+    def _finish(self, need: Need, accumulated: list[tuple[int, int, int]], due: list[int]) -> None:
         # Level 1 accumulates without telling anyone. From here on all ranks must hold the same parameters.
-        for unit_id, index, position in {tuple(item) for some in all_accumulated for item in some}:
+        for unit_id, index, position in accumulated:
             scheduler = self._schedulers[unit_id]
             group = scheduler.unit.groups[index]
             group.accumulated.setdefault(group.params[position], None)
             scheduler.runtime.reducer.pending[scheduler.unit] = None
-        unit_ids = sorted({unit_id for some in all_due for unit_id in some})
-        for runtime in dict.fromkeys(self._schedulers[unit_id].runtime for unit_id in unit_ids):
-            runtime.reducer.synchronise()
-        for runtime in runtimes:
+        if accumulated and due:
+            units = {self._schedulers[unit_id].unit for unit_id, _, _ in accumulated}
+            largest = max(memory.bytes_to_serve(unit, trainable_in(unit)) for unit in units)
+            memory.require_room(self._units(), largest)
+            self._negotiate(need, None)
+        errors: list[Exception] = []
+
+        def see_through(stage: Callable[[], None]) -> None:
+            """The other ranks are in the same collectives, and must not be left there."""
+            try:
+                stage()
+            except torch.OutOfMemoryError as error:
+                errors.append(error)
+                self._let_go(error)
+                self._serve_run()
+                stage()
+
+        for runtime in dict.fromkeys(self._schedulers[unit_id].runtime for unit_id in sorted(due)):
+            runtime.reducer.synchronise(see_through)
+        if errors:
+            raise errors.pop()
+        for runtime in self.runtimes():
             runtime.reducer.pause()
             # Ranks may have kept different units, and outside the block all must gather the same.
             runtime.residency.reshard_idle()
+        self._negotiate(need, None)
+
+    # When a rank fails
+
+    def fail(self, error: Exception) -> None:
+        """End the block on all ranks after an error on this one. It raises if another error is due."""
+        if self.channel.failure is not None:
+            return
+        if self._failure is not None:
+            for runtime in self.runtimes():
+                runtime.backward.recover()
+            self._discard()
+            return
+        try:
+            self._let_go(error)
+            self._serve_run()
+        except Exception as second:
+            self.channel.hang_up(f"Rank {dist.get_rank()} could not recover inside join(): {second}")
+            raise
+        self._negotiate(Need.FAIL, None)
+        shared = self._hear_of_failures(getattr(error, _REPORT, ""))
+        self._discard()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise shared from error
+
+    def _let_go(self, error: Exception) -> None:
+        """Free what this rank can, so that it has room to serve what it has agreed to."""
+        if isinstance(error, torch.OutOfMemoryError) and not hasattr(error, _REPORT):
+            place = getattr(error, PLACE, None) or self.channel.place()
+            where = f"in the {place}" if place else "outside the model's forward and backward"
+            held = memory.account(self._units())
+            setattr(error, _REPORT, f"Rank {dist.get_rank()} ran out of memory {where}. It held {held}.")
+            for each in (error, error.__context__):  # their frames hold the activations
+                traceback.clear_frames(getattr(each, "__traceback__", None))
+        self._is_spoiled = True
+        for runtime in self.runtimes():
+            runtime.backward.recover()
+            runtime.residency.reshard_idle()
+            runtime.reducer.shed()
+        self.channel.wait_for_orphans()
+
+    def _resume(self) -> None:
+        """Make the rest of the launches of a collective that was broken off."""
+        assert self._interrupted is not None
+        (serve, launched), self._interrupted, self._is_spoiled = self._interrupted, None, True
+        for runtime in self.runtimes():
+            runtime.reducer.shed()
+        self.channel.launches_to_skip = launched
+        serve()
+        for runtime in self.runtimes():
+            runtime.reducer.shed()
+
+    def _hear_of_failures(self, own: str | None) -> HSDPError:
+        """All ranks call this together. `own` is None if this one has not failed, and else its report."""
+        mine = [] if own is None else [(not own, dist.get_rank(), own)]
+        failures = self.channel.reduce(Topic.INSIDE_JOIN, mine, _first_few)
+        ranks, report = [rank for _, rank, _ in failures], own or failures[0][2]
+        self._failure = HSDPError, _raised_on(ranks)
+        if report:
+            also = f" Ranks {rank_list(ranks)} failed." if len(ranks) > 1 else ""
+            remedy = "The block's gradients were discarded. Call zero_grad(), and skip or split the batch."
+            self._failure = OutOfMemoryError, f"{report}{also} {remedy}"
+        self._forecast.end_block(False, False)
+        self._is_unanimous, self._left_run = True, False
+        return self._failure[0](self._failure[1])
+
+    def _discard(self) -> None:
+        for runtime in self.runtimes():
+            runtime.reducer.discard_all()
+            runtime.residency.reshard_idle()
+        self._is_spoiled = False
+
+    def begin_block(self) -> None:
+        self._failure = None
+        for runtime in self.runtimes():
+            runtime.catch_up()
+
+
+def _unions(ours: list[list[Any]], theirs: list[list[Any]]) -> list[list[Any]]:
+    """JSON has made lists of their tuples."""
+    return [
+        list({tuple(item) if isinstance(item, list) else item for item in (*some, *others)})
+        for some, others in zip(ours, theirs, strict=True)
+    ]
+
+
+def _first_few(ours: list[Any], theirs: list[Any]) -> list[Any]:
+    return sorted(map(tuple, ours + theirs))[:_MOST_RANKS_NAMED]
+
+
+def _raised_on(ranks: list[int]) -> str:
+    return f"Ranks {rank_list(ranks)} raised an error inside join(); its gradients were discarded."
 
 
 @contextmanager
@@ -345,15 +414,13 @@ def joined(coordinator: Coordinator) -> Iterator[None]:
         yield
         return
     mode = coordinator.joined if isinstance(coordinator.joined, Joined) else Joined(coordinator)
-    for runtime in mode.runtimes():
-        runtime.catch_up()
+    mode.begin_block()
     coordinator.mode = coordinator.joined = mode
     try:
-        try:
-            yield
-        except Exception:
-            mode.settle(Need.LEAVE, failed=True)  # the others may still need this rank's shards
-            raise
+        yield
         mode.settle(Need.LEAVE)
+    except Exception as error:
+        mode.fail(error)
+        raise
     finally:
         coordinator.mode = outer

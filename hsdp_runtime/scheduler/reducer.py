@@ -4,6 +4,8 @@ The compute stream waits for it when that next unit is done. Its all-reduce betw
 and is waited for only when backward ends.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import compress, islice
 from operator import attrgetter
 from weakref import WeakSet
@@ -41,6 +43,7 @@ class Reducer:
         self._scattering: Unit | None = None
         self._to_average: Unit | None = None
         self._to_offload: Unit | None = None
+        self._is_shed = False
 
     def register(self, unit: Unit) -> None:
         self._channels[unit.coordinator.channel] = None
@@ -54,7 +57,7 @@ class Reducer:
                 grads[param] = grad.detach()
         if unit.arrived:
             # Several calls add up in the dtype that the sum will travel in.
-            planned = _planned(unit, trainable_in(unit))
+            planned = planned_reductions(unit, trainable_in(unit))
             dtypes = {param: each.message_dtype for each in planned for param in each.params}
             for param in unit.arrived.keys() & grads.keys() & dtypes.keys():
                 wide = torch.promote_types(dtypes[param], grads[param].dtype)
@@ -63,41 +66,56 @@ class Reducer:
 
     def reduce(self, unit: Unit, sync: bool) -> None:
         """Take on what autograd has delivered for `unit`, with zeros for what it has not."""
-        grads: Gradients
-        grads, unit.arrived, own = unit.arrived, {}, trainable_in(unit)
-        if not any(own):
-            return
-        if unit.options.level == ShardLevel.SHARD_OPT and not sync:
-            self.pending[unit] = None
-            _accumulate(unit, grads)
-            return
-        trainable, averages = unit.coordinator.mode.admit_reduction(unit.id, own, sync)
-        if any(group.accumulated for group in unit.groups):
-            _accumulate(unit, grads)
-            grads = _take_accumulated(unit)
+        own, grads = trainable_in(unit), unit.arrived
+        keeps = unit.options.level == ShardLevel.SHARD_OPT and not sync
+        try:
+            if not any(own):
+                return
+            if adds_up := keeps or any(group.accumulated for group in unit.groups):
+                self.pending[unit] = None
+                _accumulate(unit, grads)
+            if keeps:
+                return
+            trainable, averages = unit.coordinator.mode.admit_reduction(unit.id, own, sync)
+        finally:
+            unit.arrived = {}
+        message: Gradients = grads
+        if adds_up:
+            message, grads = _take_accumulated(unit), {}
         elif trainable != own:
-            grads = {param: grads.get(param) for param in compress(unit.params, own)}
-        self.scatter(unit, grads, trainable, averages)
+            message = {param: grads.get(param) for param in compress(unit.params, own)}
+        self.scatter(unit, message, trainable, averages)
 
     def scatter(self, unit: Unit, grads: Gradients, trainable: Trainable, averages: bool) -> None:
         """All ranks call this at the same point, so it is also where the last unit's all-reduce starts."""
-        self._advance()
-        self.pending[unit] = None
-        self._scattering = unit
+        channel, launches = unit.coordinator.channel, None
+        try:
+            self._advance()
+            self.pending[unit], self._scattering, launches = None, unit, channel.launches
+            _start_scatter(unit, grads, trainable)
+        except Exception:
+            serve = partial(self.scatter, unit, {}, trainable, averages)
+            unit.coordinator.mode.note_interrupted(
+                serve, 0 if launches is None else channel.launches - launches
+            )
+            raise
         # Nothing may pile up on the device under offload, so there the all-reduce cannot wait for a sync.
         self._to_average = unit if averages or unit.is_offloaded else None
-        _start_scatter(unit, grads, trainable)
         if not unit.options.comm_async:
-            self._advance()
+            try:
+                self._advance()
+            except Exception:
+                unit.coordinator.mode.note_interrupted(self._advance, 0)
+                raise
             self._drain()
 
     def _advance(self) -> None:
+        """If an error breaks this off, another call goes on from there."""
         self._finish_scatter()
         self._finish_offload()
-        unit, self._to_average = self._to_average, None
-        if unit is not None:
+        if (unit := self._to_average) is not None:
             _start_average(unit)
-            self._to_offload = unit if unit.is_offloaded else None
+            self._to_average, self._to_offload = None, unit if unit.is_offloaded else None
 
     def _finish_scatter(self) -> None:
         unit, self._scattering = self._scattering, None
@@ -106,9 +124,9 @@ class Reducer:
             _finish_scatter(unit)
 
     def _finish_offload(self) -> None:
-        unit, self._to_offload = self._to_offload, None
-        if unit is not None:
-            self._finish_average(unit)
+        if self._to_offload is not None:
+            self._finish_average(self._to_offload)
+            self._to_offload = None
 
     def _finish_average(self, unit: Unit) -> None:
         if unit.is_offloaded and self._pool.pinned.expected <= 0:
@@ -134,18 +152,24 @@ class Reducer:
         accumulated = [param for unit in self.pending for group in unit.groups for param in group.accumulated]
         return accumulated + [param for reduction in self._reductions() for param in reduction.params]
 
-    def synchronise(self) -> None:
-        """Finish every pending gradient and put it in `.grad`."""
-        for shard in filter(accumulation_hooks, self._finish()):
+    def synchronise(self, run: Callable[[Callable[[], None]], None] = lambda stage: stage()) -> None:
+        """Finish every pending gradient and put it in `.grad`. `run` may repeat a stage that failed."""
+        self.pending = dict.fromkeys(sorted(self.pending, key=lambda unit: -unit.id))
+        run(self._scatter_accumulated)
+        used = self._agree_on_gradients()
+        run(self._average)
+        shards: list[torch.Tensor] = []
+        run(lambda: shards.extend(self._publish(used)))
+        for shard in filter(accumulation_hooks, shards):
             run_accumulation_hooks(shard)
 
-    @internal("finish")
-    def _finish(self) -> list[torch.Tensor]:
-        self.pending = dict.fromkeys(sorted(self.pending, key=lambda unit: -unit.id))
+    def _scatter_accumulated(self) -> None:
         for unit in list(self.pending):
             if grads := _take_accumulated(unit):
                 self.scatter(unit, grads, tuple(param in grads for param in unit.params), True)
-        used = self._agree_on_gradients()
+
+    @internal("finish")
+    def _average(self) -> None:
         self._advance()
         for _ in range(2):  # the second round is for units that were reduced more than once
             waiting = [unit for unit in self.pending if _is_under_way(unit)]
@@ -154,11 +178,21 @@ class Reducer:
             for unit in waiting:
                 self._finish_average(unit)
         self._drain()
+
+    @internal("publish")
+    def _publish(self, used: dict[Reduction, list[int]]) -> list[torch.Tensor]:
+        if self._is_shed:
+            return []
         if self.placeholders.params or self.placeholders.zeroed:
             self.placeholders.remove()
         self.pending = {}
         self._pool.end_step()
-        return [param.param for reduction, flags in used.items() for param in reduction.publish(flags)]
+        try:
+            return [param.param for reduction, flags in used.items() for param in reduction.publish(flags)]
+        except Exception:
+            for reduction in used:
+                reduction.reset()
+            raise
 
     def _agree_on_gradients(self) -> dict[Reduction, list[int]]:
         """Check on the host that the ranks did the same, and learn which parameters any of them used."""
@@ -201,10 +235,24 @@ class Reducer:
 
     def recover(self) -> None:
         """After a failed backward, only gradients that `zero_grad()` can reach may stay."""
-        self._drain()
         if self._coordinator.mode.note_failed_backward():
+            self._drain()
             self._to_average = None
             self._erase({param: False for param in self._params() if param not in self.placeholders.params})
+        else:
+            self.shed()
+
+    @internal()
+    def shed(self) -> None:
+        """Free the pending gradients, which are spoiled, but go on taking part in their collectives."""
+        self._stream.join()
+        self._pool.accelerator.finish_host_copies()
+        for group in (group for unit in self.pending for group in unit.groups):
+            group.accumulated = dict.fromkeys(group.accumulated)
+            for reduction in group.reductions:
+                reduction.shed()
+        self._scattering, self._is_shed = None, True
+        self._pool.end_step()
 
     def notice_zero_grad(self) -> bool:
         """Discard the pending gradients whose placeholders were cleared; returns whether there were any."""
@@ -216,7 +264,8 @@ class Reducer:
         return bool(cleared)
 
     def discard_all(self) -> None:
-        self._drain()
+        self.shed()
+        self._to_average, self._to_offload, self._is_shed = None, None, False
         self.placeholders.remove()
         self._erase(dict.fromkeys(self._params(), False))
 
@@ -250,7 +299,7 @@ def trainable_in(unit: Unit) -> Trainable:
     return tuple(map(_requires_grad, unit.shards))
 
 
-def _planned(unit: Unit, trainable: Trainable) -> list[Reduction]:
+def planned_reductions(unit: Unit, trainable: Trainable) -> list[Reduction]:
     reductions, start = [], 0
     for group in unit.groups:
         reductions += group.plan(trainable[start : (start := start + len(group.params))])
@@ -278,7 +327,7 @@ def _take_accumulated(unit: Unit) -> Gradients:
 @internal("reduce_scatter")
 def _start_scatter(unit: Unit, grads: Gradients, trainable: Trainable) -> None:
     size = contents = 0
-    for reduction in _planned(unit, trainable):
+    for reduction in planned_reductions(unit, trainable):
         size += reduction.start_scatter(list(map(grads.get, reduction.params)), unit.pool)
         contents += 1 + reduction.checksum
     unit.traffic.issued(REDUCE_SCATTER, size, contents)

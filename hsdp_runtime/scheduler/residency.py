@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -107,6 +108,11 @@ class Unit:
     def name(self) -> str:
         return self.traffic.name
 
+    @property
+    def unsharded_bytes(self) -> int:
+        incoming = (each for gather in self._incoming for each in (gather.message, gather.buffer))
+        return sum(buffer.nbytes for buffer in (*self.buffers, *incoming) if buffer is not None)
+
     def regroup(self, flatten: bool = False) -> None:
         """Make the groups anew, as after a change of dtype or device. No gradient may be pending."""
         self.groups = make_groups(self.params, self.options, self.traffic)
@@ -181,11 +187,17 @@ class Unit:
                         "Call load_pretrained(), load() or init_weights() first."
                     )
             self._is_initialised = True
-        gathers, size = [], 0
-        for group in self.groups:
-            dtype = group.format.dtype if full_precision else group.format.wire_dtype
-            gathers.append(group.start_gather(dtype, self.pool, allocate))
-            size += gathers[-1].nbytes
+        gathers, size, channel = [], 0, self.coordinator.channel
+        launches = channel.launches
+        try:
+            for group in self.groups:
+                dtype = group.format.dtype if full_precision else group.format.wire_dtype
+                gathers.append(group.start_gather(dtype, self.pool, allocate))
+                size += gathers[-1].nbytes
+        except Exception:
+            serve = partial(self.serve_gather, full_precision)
+            self.coordinator.mode.note_interrupted(serve, channel.launches - launches)
+            raise
         self.traffic.issued(GATHER, size)
         return gathers
 
@@ -227,9 +239,9 @@ class Unit:
         self.buffers = [buffer.to(group.format.compute_dtype) for group, buffer in pairs]
 
     @internal("gather")
-    def serve_gather(self) -> None:
+    def serve_gather(self, full_precision: bool = False) -> None:
         """Take part in a gather that only other ranks need."""
-        self._discard(self._start(self.pool.accelerator.empty))
+        self._discard(self._start(self.pool.accelerator.empty, full_precision))
 
     def _discard(self, gathers: list[Gather]) -> None:
         for group, gather in zip(self.groups, gathers, strict=True):

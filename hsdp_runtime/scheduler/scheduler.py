@@ -1,6 +1,7 @@
 """The hooks around one unit's forward and backward."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,8 @@ from .saved_weights import CastWatcher, SavedWeightHooks
 #: Puts a unit's weights on its modules, and returns what takes them off again.
 Show = Callable[[list[torch.Tensor]], Callable[[], None]]
 
+#: The attribute of an out-of-memory error that says in which call it was raised.
+PLACE = "hsdp_place"
 _OUTPUT_OF = "hsdp_runtime.output_of"
 _is_exposed = attrgetter("exposed")
 
@@ -74,7 +77,11 @@ class HSDPScheduler:
                 self.borrow(show)
                 return None
             runtime.called_directly.add((unit, entry))
-        call = runtime.begin_forward(unit, entry)
+        try:
+            call = runtime.begin_forward(unit, entry)
+        except torch.OutOfMemoryError:
+            _note_place(runtime.new_call(unit, False))
+            raise
         # After `layer(x.to(layer.weight.dtype))` in a loop, not all layers may stay unsharded.
         self._end_loan()
         undo: list[Callable[[], None]] = []
@@ -114,6 +121,8 @@ class HSDPScheduler:
             undo()
         if call is not None:
             runtime.running.pop()
+            if not outputs:
+                _note_place(call)
             runtime.end_forward(call, self._hook_outputs(call, outputs) or autograd.in_custom_function())
         if not runtime.stack:
             runtime.end_pass(self.unit)
@@ -259,6 +268,12 @@ class HSDPScheduler:
             unit.reshard()
             if not outer:
                 unit.full_precision, unit.residency = [], Residency.SHARDED
+
+
+def _note_place(call: Call) -> None:
+    """If an out-of-memory error is passing through, `call` is where it arose, unless an inner one was."""
+    if isinstance(error := sys.exc_info()[1], torch.OutOfMemoryError):
+        vars(error).setdefault(PLACE, call.place)
 
 
 def _pre_backward(calls: list[tuple[Backward, Call]], grads: Any) -> None:
