@@ -1,5 +1,6 @@
 """The state of autograd's engine, and of the modes that the user's code runs under."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -15,6 +16,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 HookTable = Callable[[torch.Tensor], dict[int, Callable[..., Any]] | None]
 _CLAIMED = "hsdp_runtime.claimed"
+#: torch_npu's profiler does not say that it is on, so its users ask for our ranges.
+_ALWAYS_PROFILED = os.environ.get("HSDP_PROFILER_RANGES", "0") not in ("", "0")
 
 #: The running backward's id, or -1 outside backward. A reentrant checkpoint's backward has its own.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -43,7 +46,7 @@ def internal(label: str | None = None) -> Callable[[Method], Method]:
     def decorate(method: Method) -> Method:
         @wraps(method)
         def run(self: Any, *args: Any) -> Any:
-            profiled = label and profiler._is_profiler_enabled
+            profiled = label and (profiler._is_profiler_enabled or _ALWAYS_PROFILED)
             if not (profiled or count_modes() or _in_inference_mode() or transform() is not None):
                 if not _count_function_modes():
                     return method(self, *args)

@@ -57,6 +57,9 @@ class Reduction:
                 f"The gradient of '{first.name}' is {self.dtype}, which this device cannot reduce. "
                 "Pass reduce_dtype=torch.float32."
             )
+        # A narrow `reduce_dtype` saves traffic. It should not cost precision between micro-batches too.
+        wide = torch.float32 if self.dtype is torch.float16 else self.dtype
+        self._sum_dtype = torch.promote_types(wide, self.grad_dtype)
         # Level 1 adds up micro-batches before it sends them, and half precision would round that sum.
         is_narrow = (format.compute_dtype.itemsize, self.dtype) == (2, torch.float32)
         as_made = is_narrow and shards.widens and options.level != ShardLevel.SHARD_OPT
@@ -127,9 +130,8 @@ class Reduction:
             self._shards.reduce_scatter(transfer, totals[: len(messages)], messages)
         if large and self._converts:
             self._send_in_pieces(totals[len(messages) :], large, pool)
-        if not self.params[
-            0
-        ].shape:  # unlike a reduce-scatter, this gives every rank the same bits of a scalar
+        # Unlike a reduce-scatter, an all-reduce gives every rank the same bits of a scalar.
+        if not self.params[0].shape:
             self._topology.shard.all_reduce(transfer, total)
         self.held[Stage.SCATTERING] = [total]
         self.produced.update(
@@ -193,6 +195,9 @@ class Reduction:
         totals = self.held.get(Stage.SCATTERED, []) + self.held[Stage.SCATTERING]
         if len(totals) > 1 or transfers[-1].sums:
             self._stream.keep(totals, *(transfer.sums for transfer in transfers))
+            if len(totals) > 1 and totals[0].dtype is not self._sum_dtype:
+                wide = pool.accelerator.empty(self.layout.width, self._sum_dtype)
+                totals = [self._stream.run(wide.copy_, totals[0]), *totals[1:]]
             totals = [self._stream.run(self._sum_up, transfers, totals)]
         self.held[Stage.SCATTERED] = totals
         del self.held[Stage.SCATTERING]
@@ -212,29 +217,29 @@ class Reduction:
         return reduce(self._add, totals)
 
     def _add(self, total: Tensor, more: Tensor) -> Tensor:
-        # A narrow `reduce_dtype` saves traffic. It should not cost precision between micro-batches too.
-        wide = torch.float32 if total.dtype is torch.float16 else total.dtype
-        return total.to(torch.promote_types(wide, self.grad_dtype)).add_(more)
+        return total.to(self._sum_dtype).add_(more)
 
     def start_average(self) -> None:
         """Scale, and start the sum over the replicas. While one is under way, newer gradients wait."""
         if Stage.SCATTERED in self.held and Stage.AVERAGING not in self.held:
-            totals = self.held[Stage.SCATTERED] or [
-                self._format.accelerator.empty(self.layout.width, self.dtype)
-            ]
-            self.held[Stage.AVERAGING] = [self._stream.run(self._average, *totals)]
+            empty = self._topology.accelerator.empty
+            (total,) = self.held[Stage.SCATTERED] or [empty(self.layout.width, self.dtype)]
+            is_too_wide = total.dtype is not self.dtype and self._topology.replicate.size > 1
+            message = empty(len(total), self.dtype) if is_too_wide else total
+            self._stream.keep(total, message)
+            self._stream.run(self._average, total, message)
+            self.held[Stage.AVERAGING] = [message]
             del self.held[Stage.SCATTERED]
 
-    def _average(self, total: Tensor) -> Tensor:
-        self._stream.keep(total)
+    def _average(self, total: Tensor, message: Tensor) -> None:
         if self._shard_scale != 1:
             total.mul_(self._shard_scale)
+        if message is not total:
+            message.copy_(total)
         replicas = self._topology.replicate
-        if replicas.size > 1 and len(total):
-            total = total.to(self.dtype)
-            self._averaging = replicas.all_reduce(self._transfer(ALL_REDUCE), total)
-            self._traffic.issued(ALL_REDUCE, total.nbytes)
-        return total
+        if replicas.size > 1 and len(message):
+            self._averaging = replicas.all_reduce(self._transfer(ALL_REDUCE), message)
+            self._traffic.issued(ALL_REDUCE, message.nbytes)
 
     def wait_for_average(self) -> None:
         transfer, self._averaging = self._averaging, None

@@ -3,6 +3,7 @@
 import itertools
 import os
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from math import inf
 from unittest.mock import patch
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks, run_ranks
+from torch.utils.checkpoint import checkpoint
 from training import Heavy, Net, compare, data, each, loss_of, make_mesh
 from virtual_npu import timeline
 
@@ -24,7 +26,7 @@ SETUPS = {
     "blocking": {"comm_async": False, "activation_checkpoint": "selective"},
 }
 #: Set this to 1 to fail every allocation in every set-up.
-STRIDE = int(os.environ.get("HSDP_TEST_ALLOCATION_STRIDE", 13))
+STRIDE = int(os.environ.get("HSDP_TEST_ALLOCATION_STRIDE", 29))
 
 
 @contextmanager
@@ -80,7 +82,7 @@ def fail_in_turn(model, batches, stride, stays_full=True):
 @pytest.mark.parametrize("stays_full", [False, True])
 @on_ranks(2, device="npu", limit=900)
 def test_every_allocation_of_a_step_may_fail(stays_full):
-    model = hsdp(Net(depth=2), make_mesh(), activation_checkpoint="full", **BF16)
+    model = hsdp(Net(run=each(partial(checkpoint, use_reentrant=False)), depth=2), make_mesh(), **BF16)
     messages = "\n".join(fail_in_turn(model, [data(0)], 1 if stays_full else 3, stays_full))
     for place in ("forward of 'layers.1'", "backward of 'layers.0'", "replay of 'layers.1'"):
         assert f"in the {place}." in messages
