@@ -75,7 +75,7 @@ def hsdp(
         check_names_are_free(module)
         checkpointing = plan_checkpointing(module, activation_checkpoint)
     except Exception as error:
-        topology.channel.share({"error": str(error)})  # in place of `_agree`, so that the others raise too
+        topology.channel.distinct({"error": str(error)})  # in place of `_agree`, so that the others raise too
         raise
     facts = {f"option {name}": str(value) for name, value in vars(options).items()}
     recompute = checkpointing.config
@@ -98,23 +98,21 @@ def _agree(topology: Topology, facts: dict[str, str], on_meta: list[str]) -> set
     """Raise unless all ranks have the same `facts`. Returns the tensors that have no values."""
     channel = topology.channel
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-    reports = channel.share({"digest": digest, "any_meta": bool(on_meta)})
-    for rank, report in zip(channel.ranks, reports, strict=True):
+    reports = channel.distinct({"digest": digest, "any_meta": bool(on_meta)})
+    for report, ranks in reports:
         if "error" in report:
-            raise HSDPError(f"hsdp() failed on rank {rank}: {report['error']}")
-    digests = [report["digest"] for report in reports]
-    if len(set(digests)) > 1:
-        raise HSDPError(_difference(channel, facts, digests))
-    if not any(report["any_meta"] for report in reports):
+            raise HSDPError(f"hsdp() failed on rank {ranks[0]}: {report['error']}")
+    for report, ranks in reports:
+        if report["digest"] != reports[0][0]["digest"]:
+            raise HSDPError(_difference(channel, facts, (channel.ranks[0], ranks[0])))
+    if not any(report["any_meta"] for report, _ in reports):
         return set()
-    return {name for names in channel.share(on_meta) for name in names}
+    return {name for names, _ in channel.distinct(on_meta) for name in names}
 
 
-def _difference(channel: HostChannel, facts: dict[str, str], digests: list[str]) -> str:
-    other = next(index for index, digest in enumerate(digests) if digest != digests[0])
-    ranks = channel.ranks[0], channel.ranks[other]
+def _difference(channel: HostChannel, facts: dict[str, str], ranks: tuple[int, int]) -> str:
     shared = channel.share(facts if dist.get_rank() in ranks else None)
-    first, second = shared[0], shared[other]
+    first, second = (shared[channel.ranks.index(rank)] for rank in ranks)
     key = next((key for key in first | second if first.get(key) != second.get(key)), None)
     if key is None:
         what = f"ranks {ranks[0]} and {ranks[1]} register their parameters in different orders"

@@ -26,6 +26,7 @@ import virtual_npu
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 _device = "cpu"
+_folder = None
 
 
 def rank_device():
@@ -46,9 +47,16 @@ def host_messages(run):
     return sizes
 
 
+def vanish():
+    """End this rank's process at once, as a crash would, without failing the test. Its result is None."""
+    torch.save(None, _folder / f"result{dist.get_rank()}")
+    (_folder / f"done{dist.get_rank()}").touch()
+    os._exit(0)
+
+
 def _run_rank(function, rank, world, folder, limit, device, init_group):
-    global _device
-    _device = device
+    global _device, _folder
+    _device, _folder = device, folder
     try:
         with open(folder / f"stack{rank}", "w") as stack:
             faulthandler.dump_traceback_later(limit - 1, file=stack)

@@ -262,6 +262,19 @@ def test_ranks_that_only_skip_units_in_join_cause_no_extra_collectives():
 
 
 @on_ranks(2)
+def test_ranges_can_be_switched_on_for_a_profiler_that_torch_does_not_know_of(monkeypatch):
+    model, names = hsdp(Net(), make_mesh()), []
+    monkeypatch.setattr(
+        torch.autograd.profiler, "record_function", lambda name: nullcontext(names.append(name))
+    )
+    model(data(0))
+    assert not names
+    monkeypatch.setattr("hsdp_runtime.compat.autograd._ALWAYS_PROFILED", True)
+    model(data(0))
+    assert "hsdp::gather layers.1" in names
+
+
+@on_ranks(2)
 def test_stats_print_as_a_table_and_ranges_show_in_the_profiler():
     model = hsdp(Net(), make_mesh(), activation_checkpoint="selective")
     with torch.profiler.profile() as profile:
