@@ -1,6 +1,6 @@
 """A job that resumes from FOLDER, and in which a rank dies once at each step in DEATHS.
 
-job.py FOLDER [DEATHS ...]
+job.py FOLDER [own-group] [DEATHS ...]
 """
 
 import os
@@ -13,6 +13,8 @@ import torch.distributed as dist
 from hsdp_runtime import full_state_dict, hsdp, load, save
 
 folder = Path(sys.argv[1])
+if "own-group" in sys.argv:
+    dist.init_process_group("gloo")
 torch.manual_seed(0)
 model = hsdp(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1)))
 optimizer = torch.optim.AdamW(model.parameters())

@@ -21,8 +21,11 @@ def undisturbed(tmp_path_factory):
     return torch.load(folder / "weights.pt")
 
 
-def test_a_job_restarts_loads_and_goes_on(tmp_path, undisturbed):
-    status, output = run_torchrun(2, "--max-restarts=3", JOB, tmp_path, 1, 2, 3, limit=600)
+@pytest.mark.parametrize("group", ["ours", "own-group"])
+def test_a_job_restarts_loads_and_goes_on(tmp_path, undisturbed, group, monkeypatch):
+    if group == "own-group":
+        monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    status, output = run_torchrun(2, "--max-restarts=3", JOB, tmp_path, group, 1, 2, 3, limit=600)
     assert status == 0, output
     assert len(list(tmp_path.glob("died*"))) == 3
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), undisturbed, rtol=0, atol=0)

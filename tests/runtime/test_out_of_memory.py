@@ -141,3 +141,23 @@ def test_training_goes_on_to_the_weights_of_a_run_that_skipped_the_batch():
         return t.fit(model, backward, steps=4)
 
     run_ranks(lambda: compare(loop, make_mesh()))
+
+
+@on_ranks(2, device="npu")
+def test_a_batch_that_does_not_fit_on_one_rank_can_be_split():
+    model, batch = hsdp(Net(depth=2), make_mesh()), data(0, rows=4096 if dist.get_rank() else 8)
+    torch.npu.reset_peak_memory_stats()
+    expected = gradients_of(model, [batch])
+    capacity = 0.8 * torch.npu.max_memory_allocated() if dist.get_rank() else inf
+    with patch.object(timeline.state, "capacity", capacity):
+        for parts in (1, 2, 4):
+            try:
+                with model.join():
+                    for part in batch.chunk(parts):
+                        (loss_of(model(part)) * len(part) / len(batch)).backward()
+            except torch.OutOfMemoryError:
+                model.zero_grad()
+            else:
+                break
+    assert parts == 2
+    torch.testing.assert_close([param.grad.to_local().cpu() for param in model.parameters()], expected)
