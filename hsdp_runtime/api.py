@@ -21,6 +21,7 @@ from .comm.mesh import Topology, default_mesh
 from .errors import HSDPError
 from .optim.guard import guard_optimizers
 from .options import Options, ShardLevel, parse_shard_level
+from .params.checks import ranks_of
 from .params.group import in_group_order
 from .params.param import ShardedParam, find_sharded, local_part
 from .plan import Plan, UnitPlan
@@ -135,6 +136,9 @@ def _shard(
             earlier.setdefault(wrapper.binding.scheduler, []).append(name)
     for scheduler, names in earlier.items():
         scheduler.move_to(runtime, "+".join(names))
+        for param in scheduler.unit.params:
+            if ranks_of(topology.mesh) - ranks_of(param.spec.mesh):
+                param.wider_topology = topology
     planned_params = (param for unit in plan.units for param in unit.params)
     runtime.pool.pinned.expect(
         sum(local_part(param.stored).nbytes // meshes[param.mesh].shard.size for param in planned_params)

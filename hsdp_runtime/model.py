@@ -22,6 +22,12 @@ from .scheduler.residency import Residency, Unit
 from .scheduler.runtime import Runtime
 from .scheduler.scheduler import HSDPScheduler
 
+#: What to do about experts that `hsdp()` cannot tell from copies of one tensor.
+EXPERTS_REMEDY = (
+    "If the ranks hold different experts, make them DTensors on the expert-parallel dimension, and give them "
+    "their mesh with hsdp(model, mesh, param_meshes=...)."
+)
+
 __all__ = [
     "HSDPModule",
     "ShardedParam",
@@ -50,7 +56,7 @@ def topologies_in(model: nn.Module) -> list[Topology]:
 
 def ignores_params(params: Iterable[torch.Tensor]) -> Topology | None:
     """The mesh of these parameters' model, if `hsdp()` left some of that model's parameters as they were."""
-    links = {sharded.scheduler: sharded.topology for sharded in map(find_sharded, params) if sharded}
+    links = {sharded.scheduler: sharded.data_parallel for sharded in map(find_sharded, params) if sharded}
     return next(
         (mesh for link, mesh in links.items() if (it := link()) and it.unit.options.ignores_params), None
     )

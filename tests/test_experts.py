@@ -1,11 +1,14 @@
 """`param_meshes` and fused weights with few rows, against the unsharded model."""
 
 import copy
+import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from launch import run_torchrun
 from mixtures import Experts, mixture_net, spread
 from ranks import on_ranks
 from safetensors.torch import load_file
@@ -35,8 +38,8 @@ def shard(t, model, *shape):
     return t.shard(model, units=list(model.layers), param_meshes=meshes)
 
 
-def parallel(model, *shape, **options):
-    return hsdp(model, make_mesh(), param_meshes={"*.experts": spread(model, *shape)}, **options)
+def parallel(model, *shape, level=3, **options):
+    return hsdp(model, make_mesh(), level, param_meshes={"*.experts": spread(model, *shape)}, **options)
 
 
 def train(t, shape, **sizes):
@@ -137,7 +140,7 @@ def test_a_run_moves_between_expert_parallel_sizes(tmp_path):
     for step, shape in enumerate([(2, 2), (1, 4), (4, 1)]):
         with torch.device("meta" if step else "cpu"):
             model = mixture_net()
-        optimizer = adam(model := parallel(model, *shape))
+        optimizer = adam(model := parallel(model, *shape, level=3 - step))
         if step:
             load(tmp_path, model, optimizer)
         loss_of(model(data(step))).backward()
@@ -146,6 +149,39 @@ def test_a_run_moves_between_expert_parallel_sizes(tmp_path):
     reference = mixture_net()
     expected = Trainer().fit(reference, optimizer=torch.optim.AdamW(reference.parameters(), 0.02, eps=1e-4))
     assert_close(weights(model), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
+@on_ranks(4, device="npu")
+def test_built_optimizers_step_experts(kind):
+    def loop(t, shape):
+        model = shard(t, mixture_net(count=2), *shape)
+        options = {"eps": 1e-4} if kind is torch.optim.AdamW else {}
+        build = partial(build_optimizer, optimizer_class=kind, swap=bool(options)) if t.sharded else kind
+        return t.fit(model, optimizer=build(model.parameters(), lr=0.02, **options), steps=2)
+
+    for shape in ((2, 2), ()):
+        compare(partial(loop, shape=shape), make_mesh(), [3])
+
+
+@on_ranks(2)
+def test_a_running_module_may_swap_its_weights_and_put_them_back():
+    class Swapping(Experts):
+        def forward(self, x):
+            up = self.up
+            self._parameters.update(up=2 * up)
+            try:
+                return super().forward(x)
+            finally:
+                self._parameters["up"] = up
+
+    def loop(t):
+        model = mixture_net()
+        model.layers[1].experts.__class__ = Swapping
+        return t.fit(shard(t, model, 1, 2), steps=2)
+
+    compare(loop, make_mesh(), [3])
 
 
 @on_ranks(4)
@@ -196,6 +232,40 @@ def test_wrong_param_meshes_are_refused():
     with pytest.raises(HSDPError, match="must lie within"):
         hsdp(plain, cube["c"], param_meshes={"last": mesh})
     hsdp(model, mesh, param_meshes={"*.experts": own})  # the failures changed nothing
+
+
+@on_ranks(4)
+def test_plain_experts_that_differ_by_rank_are_neither_clipped_nor_exported(tmp_path):
+    nested, ignoring, copies = mixture_net(), mixture_net(), mixture_net().requires_grad_(False)
+    own = spread(nested, 2, 2, plain=True)
+    for layer in (*nested.layers, *copies.layers):
+        hsdp(layer.experts, own)
+    loss_of(hsdp(nested, make_mesh())(data(0))).backward()
+    with pytest.raises(HSDPError, match=r"whole model's norm: 'up'.*param_meshes"):
+        hsdp_runtime.clip_grad_norm_(nested.parameters(), 1.0)
+    with pytest.raises(HSDPError, match=r"only one rank's 'layers\.0\.experts\.up'"):
+        hsdp_runtime.full_state_dict(nested)
+    spread(ignoring, 2, 2, plain=True)
+    hsdp(
+        ignoring, ignored_params=[param for layer in ignoring.layers for param in layer.experts.parameters()]
+    )
+    for model in (nested, ignoring):
+        with pytest.raises(HSDPError, match=r"only one rank's 'layers\.0\.experts\.up'"):
+            save_pretrained(model, tmp_path)
+    save_pretrained(hsdp(copies, ignored_params=copies.last.parameters()), tmp_path)  # equal on all ranks
+    assert_close(load_file(tmp_path / "model.safetensors"), dict(mixture_net().state_dict()))
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_ignored_parameters_beside_experts_clip_all_ranks_alike():
+    model = mixture_net()
+    parallel(model, 2, 2, ignored_params=model.last.parameters())
+    loss_of(model(data(0))).backward()
+    with pytest.warns(UserWarning, match="differ between ranks"):
+        norm = hsdp_runtime.clip_grad_norm_([*model.layers[0].experts.parameters(), model.last.bias], 1.0)
+    dist.all_gather_object(norms := [None] * 4, norm.item())
+    assert len(set(norms)) == 1
 
 
 @on_ranks(2)
@@ -262,6 +332,22 @@ def test_a_weight_with_few_rows_behaves_as_a_whole_tensor():
     compare(loop, make_mesh(), [3])
 
 
+def numbered_experts():
+    return nn.ParameterDict({"fused": torch.arange(56.0).view(2, 4, 7)})
+
+
+@on_ranks(4)
+def test_format_1_opens_into_another_dimension():
+    """Four ranks wrote it, with the weight sharded by rows and its negative as the momentum."""
+    with torch.device("meta"):
+        model = numbered_experts()
+    optimizer = torch.optim.SGD(hsdp(model).parameters())
+    load(Path(__file__).parent / "checkpoint" / "format_1_few_rows", model, optimizer)
+    momentum = optimizer.state[model.fused]["momentum_buffer"]
+    assert model.fused.placements == momentum.placements == (Shard(1),)
+    assert_close([full(model.fused), -full(momentum)], [numbered_experts().fused.detach()] * 2)
+
+
 @on_ranks(64, device="npu", fake=True)
 def test_eight_experts_on_64_ranks_are_not_padded():
     model = nn.ParameterDict({"fused": torch.zeros(8, 128, 64), "lora": torch.zeros(8, 128)})
@@ -271,3 +357,34 @@ def test_eight_experts_on_64_ranks_are_not_padded():
     with model.unsharded():
         (unit,) = stats(model).units.values()
     assert unit.shard_bytes == model.fused.nbytes + 8 * model.lora.nbytes
+
+
+@pytest.mark.slow
+def test_the_example_trains_resumes_and_exports_what_transformers_opens(tmp_path):
+    from pydoc_data.topics import topics
+
+    from transformers import AutoModelForCausalLM
+
+    losses = []
+    for ranks, steps in ((4, 2), (2, 4)):
+        status, output = run_torchrun(ranks, "examples/experts.py", "--steps", steps, "--out", tmp_path)
+        assert status == 0, output
+        losses += map(float, re.findall(r"step \d: loss ([\d.]+)", output))
+    assert len(losses) == 4 and losses[-1] < losses[0] - 0.3
+    opening = torch.tensor([list("\n".join(topics.values()).encode()[:64])])
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    reported = float(re.search(r"with loss (\S+)", output)[1])
+    assert model(opening, labels=opening).loss.item() == pytest.approx(reported, abs=1e-4)
+
+    @on_ranks(4)
+    def read_one_expert_at_a_time():
+        with torch.device("meta"):
+            blank = AutoModelForCausalLM.from_config(model.config)
+        both = init_device_mesh("cpu", (2, 2), mesh_dim_names=("expert_shard", "ep"))
+        experts = blank.model.layers[0].mlp.experts
+        for name, whole in list(experts.named_parameters()):
+            setattr(experts, name, nn.Parameter(DTensor.from_local(whole[:4], both["ep"], [Shard(0)])))
+        load_pretrained(hsdp(blank, param_meshes={experts: both["expert_shard"]}), tmp_path / "model")
+        assert_close(weights(blank), weights(model))
+
+    read_one_expert_at_a_time()

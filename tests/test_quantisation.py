@@ -75,6 +75,20 @@ def float8():
 class SentInHalf(torch.Tensor):
     """A subclass with the later form of FSDP's hooks. It computes with its values rounded to bf16."""
 
+    def fsdp_pre_all_gather(self, mesh, shape, stride, module, policy):
+        assert mesh.ndim == 1 and shape == (WIDTH, WIDTH) and isinstance(module, nn.Linear)
+        HOOK_CALLS["pre"] += 1
+        return (self.bfloat16(),), policy.param_dtype
+
+    def fsdp_post_all_gather(self, gathered, metadata, param_dtype, *, out=None):
+        assert metadata == param_dtype
+        HOOK_CALLS["post"] += 1
+        return gathered[0].to(param_dtype), gathered
+
+
+class WrappedSentInHalf(SentInHalf):
+    __torch_function__ = nn.Parameter.__torch_function__
+
     def __new__(cls, values):
         return torch.Tensor._make_wrapper_subclass(
             cls, values.shape, dtype=values.dtype, device=values.device
@@ -88,27 +102,18 @@ class SentInHalf(torch.Tensor):
 
     @staticmethod
     def __tensor_unflatten__(inner, context, shape, stride):
-        return SentInHalf(inner["values"])
+        return WrappedSentInHalf(inner["values"])
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         result = op(*tree_map_only(cls, lambda each: each.values, args), **kwargs or {})
         return cls(result) if op is torch.ops.aten.detach.default else result
 
-    def fsdp_pre_all_gather(self, mesh, shape, stride, module, policy):
-        assert mesh.ndim == 1 and shape == (WIDTH, WIDTH) and isinstance(module, nn.Linear)
-        HOOK_CALLS["pre"] += 1
-        return (self.values.bfloat16(),), policy.param_dtype
 
-    def fsdp_post_all_gather(self, gathered, metadata, param_dtype, *, out=None):
-        assert metadata == param_dtype
-        HOOK_CALLS["post"] += 1
-        return gathered[0].to(param_dtype), gathered
-
-
-def sent_in_half():
+def sent_in_half(wraps):
     layer = nn.Linear(WIDTH, WIDTH)
-    layer.weight = nn.Parameter(SentInHalf(layer.weight.detach()))
+    values = layer.weight.detach()
+    layer.weight = nn.Parameter(WrappedSentInHalf(values) if wraps else values.as_subclass(SentInHalf))
     return layer
 
 
@@ -169,8 +174,8 @@ def test_qlora_matches_the_unsharded_model(base):
 @bases("four_bit", "four_bit-bfloat16", "nf4", "float8")
 @on_ranks(3)
 def test_training_at_every_level_with_uneven_shards(base):
-    compare(partial(train, make_base=base), make_mesh())
-    for mode in ("full", "selective"):
+    compare(partial(train, make_base=base), make_mesh(), activation_checkpoint="full")
+    for mode in ("off", "selective"):
         compare(partial(train, make_base=base), make_mesh(), [3], activation_checkpoint=mode)
 
 
@@ -190,7 +195,28 @@ def test_packed_bytes_are_never_cast(base):
     before = model[0].base.weight.to_local().view(torch.uint8).clone()
     assert_close(model(batch(0)).float(), expected, atol=0.01, rtol=0)
     assert_close(model.half()(batch(0)).float(), expected, atol=0.01, rtol=0)
+    with pytest.raises(HSDPError, match="packed bytes, which a cast"):
+        model[0].base.weight.data = model[0].base.weight.data.double()
     assert torch.equal(model[0].base.weight.to_local().view(torch.uint8), before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+@bases("four_bit", "nf4", "float8")
+def test_mixed_precision_on_the_host_and_offloaded_from_a_device(base, device):
+    @on_ranks(2, device=device)
+    def check():
+        expected, x = stack(base), torch.randn(16, WIDTH)
+        options = {"param_dtype": torch.bfloat16} if device == "cpu" else {"cpu_offload": True}
+        model = hsdp(stack(base), units=Adapted, **options)
+        for _ in range(2):  # the second step prefetches
+            loss_of(model(x.to(device))).backward()
+            loss_of(expected(x)).backward()
+        tolerance = 0.1 if device == "cpu" else 1e-4
+        for actual, param in zip(trainable(model), trainable(expected), strict=True):
+            assert (full(actual.grad).cpu() - param.grad).norm() < tolerance * param.grad.norm()
+
+    check()
 
 
 @pytest.mark.slow
@@ -215,21 +241,23 @@ def test_few_bytes_travel_and_forward_keeps_none(base):
 
 
 @pytest.mark.slow
-@bases("four_bit", "four_bit-bfloat16", "nf4", "float8")
+@pytest.mark.parametrize(
+    "base, level", [("four_bit", 1), ("four_bit-bfloat16", 3), ("nf4", 2), ("float8", 3)], indirect=["base"]
+)
 @on_ranks(3)
-def test_a_run_resumes_from_the_meta_device_on_other_ranks(base, tmp_path):
+def test_a_run_resumes_from_the_meta_device_on_other_ranks(base, level, tmp_path):
     def step(model, optimizer):
         loss_of(model(batch(0))).backward()
         optimizer.step()
         optimizer.zero_grad()
         return model(batch(1))
 
-    first = hsdp(stack(base), make_mesh(), units=Adapted)
+    first = hsdp(stack(base), make_mesh(), level, units=Adapted)
     step(first, optimizer := momentum(first))
     save(tmp_path, first, optimizer)
     with torch.device("meta"):
         second = stack(base)
-    hsdp(second, make_mesh(3, 1), units=Adapted)
+    hsdp(second, make_mesh(3, 1), level % 3 + 1, units=Adapted)
     load(tmp_path, second, resumed := momentum(second))
     assert_close(step(second, resumed), step(first, optimizer))
 
@@ -286,14 +314,17 @@ def test_what_cannot_work_is_refused(base, tmp_path):
         save_pretrained(hsdp(stack(base)), tmp_path)
 
 
-@pytest.mark.parametrize("device, offload", [("cpu", False), ("npu", False), ("npu", True)])
-def test_a_subclass_decides_what_travels(device, offload):
+@pytest.mark.parametrize(
+    "device, offload, wraps",
+    [("cpu", False, True), ("cpu", False, False), ("npu", False, True), ("npu", True, True)],
+)
+def test_a_subclass_decides_what_travels(device, offload, wraps):
     @on_ranks(3, device=device)
     def check():
         expected = stack(partial(nn.Linear, WIDTH, WIDTH)).to(device)
         for layer in expected:
             layer.base.weight.data = layer.base.weight.data.bfloat16().float()
-        model = hsdp(stack(sent_in_half), make_mesh(), units=Adapted, cpu_offload=offload)
+        model = hsdp(stack(partial(sent_in_half, wraps)), make_mesh(), units=Adapted, cpu_offload=offload)
         x = torch.ones(2, WIDTH, device=device)
         for _ in range(2):  # the second step prefetches
             for each in (model, expected):

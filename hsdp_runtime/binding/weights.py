@@ -132,6 +132,11 @@ class UnitBinding:
             scheduler.borrow(self.show)
         return self._shown[-1][index] if shard is scheduler.unit.shards[index] else shard
 
+    def stored_value(self, index: int, value: Any) -> Any:
+        """The reverse of `current_value`: the parameter if `value` is its unsharded weight, else `value`."""
+        is_weight = any(weights[index] is value for weights in self._shown)
+        return self.scheduler.unit.shards[index] if is_weight else value
+
     def uninitialised_buffers(self) -> list[tuple[torch.Tensor, str]]:
         found = (
             (buffer_table(module).get(name), full_name)
@@ -154,7 +159,7 @@ class ParameterTable(dict[str, Any]):
         twin = memo[id(self)] = ParameterTable()
         twin.owners = copy.deepcopy(self.owners, memo)  # first, since the units make the parameters' copies
         twin.ignored = self.ignored.copy()
-        twin.update((name, copy.deepcopy(value, memo)) for name, value in super().items())
+        dict.update(twin, {name: copy.deepcopy(value, memo) for name, value in super().items()})
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -169,16 +174,30 @@ class ParameterTable(dict[str, Any]):
         binding, index = self.owners[name]
         return binding.current_value(index, value)
 
-    # A module may take a weight out while it runs and put it back, as a temporary parametrisation does.
+    # A running module may take a weight out or swap it for another tensor, and then put it back. Temporary
+    # parametrisations do, and so does transformers, to give kernels the local parts of DTensors.
     def __delitem__(self, name: str) -> None:
         super().__delitem__(name)
-        if name in self.owners:
-            for weak, attribute, _ in self.owners[name][0].attributes:
-                if attribute == name and (module := weak()) is not None and parameter_table(module) is self:
-                    module.__dict__.pop(name, None)
+        self._stop_shadowing(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, value.sharded.param if isinstance(value, UnshardedParameter) else value)
+        if isinstance(value, UnshardedParameter):
+            value = value.sharded.param
+        elif name in self.owners:
+            binding, index = self.owners[name]
+            value = binding.stored_value(index, value)
+        super().__setitem__(name, value)
+        self._stop_shadowing(name)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def _stop_shadowing(self, name: str) -> None:
+        """Make reads of the module's attribute come to this table."""
+        for weak, attribute, _ in self.owners[name][0].attributes if name in self.owners else ():
+            if attribute == name and (module := weak()) is not None and parameter_table(module) is self:
+                module.__dict__.pop(name, None)
 
     def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
         return ((name, self[name]) for name in self)

@@ -3,7 +3,8 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,12 @@ from ..compat.subclasses import is_wrapper
 from ..errors import HSDPError
 from ..huggingface import adapters, models
 from ..huggingface.weight_files import WEIGHTS
-from ..model import full_tensors, unshard
+from ..model import EXPERTS_REMEDY, full_tensors, topologies_in, unshard
 from .export_stages import join_exports
 from .folder import becomes_visible
-from .model_tensors import ModelTensors, listed, on_host
+from .model_tensors import ModelTensors, TensorEntry, listed, on_host
 from .names import StageNames, plain_name
+from .pieces import fingerprint, piece_of
 from .ranks import Model, ModelRanks
 
 _MODEL_FILE = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -30,9 +32,9 @@ _MODEL_FILE = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The unsharded `state_dict()`, in host memory, on rank 0; the others get `{}`. Call it on all ranks.
 
-    Tied names share one tensor, and buffers are rank 0's.
+    Tied names share one tensor. Buffers and ignored parameters are rank 0's.
     """
-    return _collect(ModelTensors(model, "full_state_dict()"), lambda tensor: True)
+    return _collect(ModelTensors(model, "full_state_dict()"), lambda tensor: True, strict=False)
 
 
 def save_pretrained(
@@ -73,7 +75,7 @@ def save_pretrained(
 
 
 def _export(tensors: ModelTensors, folder: Path) -> None:
-    state = _collect(tensors, adapters.export_filter(tensors.model))
+    state = _collect(tensors, adapters.export_filter(tensors.model), strict=True)
     # PEFT runs a prompt encoder to save its output. Only one rank saves, so all ranks unshard it first.
     with unshard(adapters.prompt_encoders(tensors.model)), tensors.ranks.fail_together():
         if tensors.is_first:
@@ -88,7 +90,10 @@ def _require_visible(folder: Path) -> None:
 
 
 @torch.no_grad()
-def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -> dict[str, Any]:
+def _collect(
+    tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool], strict: bool
+) -> dict[str, Any]:
+    """With `strict`, ignored parameters that differ between ranks are an error and not just a warning."""
     state = tensors.model.state_dict(keep_vars=True)
     entries = {key: tensors.entry_of(value) for key, value in state.items()}
     wanted = dict.fromkeys(entry for entry in entries.values() if entry and is_wanted(entry.tensor))
@@ -98,6 +103,14 @@ def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -
             f"{tensors.action} found no values in {listed(uninitialised)}, built on the meta device. "
             "Call load_pretrained(), load() or init_weights() first."
         )
+    if differing := _differing(tensors, wanted):
+        problem = (
+            f"{tensors.action} would keep only one rank's {listed(entry.name for entry in differing)}, "
+            f"though the ranks have different values. save() keeps them all. {EXPERTS_REMEDY}"
+        )
+        if strict or any(entry.sharded for entry in differing):
+            raise HSDPError(problem)
+        warnings.warn(problem, stacklevel=4)
     sharded = full_tensors(entry.sharded for entry in wanted if entry.sharded)
     values = {
         tensors.entry_of(param.param): param.encoding.export(full)
@@ -113,6 +126,24 @@ def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -
         elif isinstance(state[key], torch.Tensor):  # extra state, or the work of a state-dict hook
             state[key] = on_host(state[key])
     return state if tensors.is_first else {}
+
+
+def _differing(tensors: ModelTensors, entries: Iterable[TensorEntry]) -> list[TensorEntry]:
+    """The parameters for which the data-parallel ranks have different values under one name."""
+    channels = [topology.channel for topology in topologies_in(tensors.model)]
+    # `hsdp()` keeps all others equal: it leaves only those that it ignores, or shards over a smaller mesh.
+    suspects = [
+        entry
+        for entry in entries
+        if (entry.sharded.wider_topology if entry.sharded else isinstance(entry.tensor, nn.Parameter))
+    ]
+    if not (channels and suspects):
+        return []
+    digests = [fingerprint(piece_of(entry.read(), entry.name)) for entry in suspects]
+    found = max(channels, key=lambda channel: len(channel.ranks)).distinct(digests)
+    columns = zip(*(digests for digests, _ in found), strict=True)
+    mine = [index for index, column in enumerate(columns) if len(set(column)) > 1]
+    return [suspects[index] for index in sorted(set().union(*tensors.ranks.distinct(mine)))]
 
 
 def _write(model: nn.Module, state: dict[str, Any], folder: Path) -> None:

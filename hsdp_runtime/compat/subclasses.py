@@ -19,7 +19,8 @@ class Blueprint(NamedTuple):
     context: Any
     shape: torch.Size
     stride: tuple[int, ...]
-    #: By attribute name: a wrapper's blueprint, or None for a plain tensor.
+    #: By attribute name: a wrapper's blueprint, or None for a plain tensor. Empty if the subclass wraps
+    #: nothing and holds its values itself.
     parts: dict[str, Any]
     #: What the class lists beside its tensors, such as a DTensor's mesh.
     others: dict[str, Any]
@@ -27,6 +28,10 @@ class Blueprint(NamedTuple):
     def build(self, tensors: Iterable[torch.Tensor], like: torch.Tensor | None = None) -> Any:
         """With `like`, the wrapper has that tensor's shape in place of the original's."""
         rest = iter(tensors)
+        if not self.parts:
+            tensor = next(rest).as_subclass(self.kind)
+            vars(tensor).update(self.others)
+            return tensor
         inner = {name: part.build(rest, like) if part else next(rest) for name, part in self.parts.items()}
         shape, stride = (self.shape, self.stride) if like is None else (like.shape, like.stride())
         return self.kind.__tensor_unflatten__(inner | self.others, self.context, shape, stride)
@@ -34,6 +39,11 @@ class Blueprint(NamedTuple):
 
 def take_apart(wrapper: Any) -> tuple[list[torch.Tensor], Blueprint]:
     """The plain tensors in `wrapper`, at any depth, and how to put such tensors together."""
+    if not is_wrapper(wrapper):
+        shape, stride, attributes = wrapper.shape, wrapper.stride(), dict(vars(wrapper))
+        return [wrapper.as_subclass(torch.Tensor)], Blueprint(
+            type(wrapper), None, shape, stride, {}, attributes
+        )
     names, context = wrapper.__tensor_flatten__()
     blueprint, tensors = Blueprint(type(wrapper), context, wrapper.shape, wrapper.stride(), {}, {}), []
     for name in names:

@@ -1,19 +1,24 @@
 """Gradient clipping by the norm of the whole model's gradient."""
 
 import math
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from ..comm.collectives import Communicator, Transfer
-from ..comm.mesh import current_device
+from ..comm.mesh import Topology, current_device
 from ..comm.pipeline import PipelineGroup, as_process_group, device_served_by
 from ..compat.optimizers import assign_grad
 from ..compat.tensors import local_of, norms_of, scale_all, storage_id
 from ..errors import HSDPError
-from ..model import as_parameter, ignores_params, require_final_gradients
+from ..model import EXPERTS_REMEDY, as_parameter, find_sharded, ignores_params, require_final_gradients
+
+#: The meshes of the models whose ignored parameters have had their norms compared.
+_compared: WeakSet[Topology] = WeakSet()
 
 
 @torch.no_grad()
@@ -47,9 +52,7 @@ def clip_grad_norm_(
     norms = [_norm(grads, groups, device, order) for (groups, device), grads in by_split.items()]
     norms = norms or [torch.tensor(0.0)]
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
-    # The gradients of ignored parameters may differ between ranks, which must still scale their shards alike.
-    if topology := ignores_params(params):
-        total = _norm([total], tuple(topology.mesh.get_all_groups()), topology.device, math.inf)
+    total = _agreed(total, params)
     if group is not None:
         total = _across_stages(total, params, group, order)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
@@ -57,6 +60,35 @@ def clip_grad_norm_(
         for device in {grad.device for grad in grads}:
             scale_all([grad for grad in grads if grad.device == device], factor.to(device))
     return total
+
+
+def _agreed(norm: torch.Tensor, params: Collection[torch.Tensor]) -> torch.Tensor:
+    """One norm for all ranks, though some of `params` are not averaged over all of them."""
+    for param in filter(None, map(find_sharded, params)):
+        if param.wider_topology and param.param.requires_grad:
+            if _differs(norm, param.wider_topology):
+                raise HSDPError(
+                    f"clip_grad_norm_ cannot find the whole model's norm: '{param.name}' is sharded over "
+                    f"only some of its ranks, and the others have other gradients for it. {EXPERTS_REMEDY}"
+                )
+            break
+    topology = ignores_params(params)
+    if topology is None:
+        return norm
+    if topology not in _compared:  # only once, since the host has to wait for the device
+        _compared.add(topology)
+        if _differs(norm, topology):
+            warnings.warn(
+                "The gradients of ignored_params differ between ranks, and clip_grad_norm_ counts only the "
+                f"largest rank's. Average them first. {EXPERTS_REMEDY}",
+                stacklevel=4,
+            )
+    return _norm([norm], tuple(topology.mesh.get_all_groups()), topology.device, math.inf)
+
+
+def _differs(norm: torch.Tensor, topology: Topology) -> bool:
+    norms = [value for value, _ in topology.channel.distinct(norm.item())]
+    return min(norms) < max(norms) * (1 - 1e-6)
 
 
 def _across_stages(

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from ..compat.subclasses import is_wrapper, take_apart
 from ..compat.tensors import torch_misplaces_rows
-from .encoding import PLAIN, Encoding, Packed, Wrapped
+from .encoding import PLAIN, Encoding, Packed, Wrapped, has_hooks
 from .four_bit import FourBit, is_four_bit
 from .param import local_part, sharded_spec
 
@@ -19,7 +19,7 @@ def encoding_for(original: torch.Tensor) -> Encoding:
     local = local_part(original)
     if is_four_bit(local):
         return FourBit(local)
-    if not is_wrapper(local):
+    if not (is_wrapper(local) or has_hooks(local)):
         return PLAIN
     inner = [(part.shape, part.dtype) for part in take_apart(local)[0]]
     return Wrapped(local) if inner == [(local.shape, local.dtype)] else Packed(local)
@@ -82,7 +82,7 @@ def _dtensor_problem(original: torch.Tensor, mesh: DeviceMesh) -> str | None:
     return None
 
 
-def _ranks(mesh: DeviceMesh) -> set[int]:
+def ranks_of(mesh: DeviceMesh) -> set[int]:
     return set(mesh.mesh.flatten().tolist())
 
 
@@ -96,17 +96,17 @@ def _mesh_problem(own: DeviceMesh, mesh: DeviceMesh) -> str | None:
             f"has {own} in param_meshes. Pass a slice that holds this rank, with one dimension (shard) or "
             "two (replicate, shard), and leave the expert-parallel dimension out"
         )
-    if own.device_type != mesh.device_type or not _ranks(own) <= _ranks(mesh):
+    if own.device_type != mesh.device_type or not ranks_of(own) <= ranks_of(mesh):
         return (
-            f"has a mesh of {own.device_type} {_listed(_ranks(own))} in param_meshes, which must lie within "
-            f"the model's {mesh.device_type} {_listed(_ranks(mesh))}"
+            f"has a mesh of {own.device_type} {_listed(ranks_of(own))} in param_meshes, which must lie "
+            f"within the model's {mesh.device_type} {_listed(ranks_of(mesh))}"
         )
     return None
 
 
 def _coverage_problem(original: torch.Tensor, own: DeviceMesh, mesh: DeviceMesh) -> str | None:
     """Every rank of `mesh` has a loss, whose gradient must reach each element of the parameter once."""
-    missing = _ranks(mesh) - _ranks(sharded_spec(original, own).mesh)
+    missing = ranks_of(mesh) - ranks_of(sharded_spec(original, own).mesh)
     if not isinstance(original, DTensor):
         if not missing:
             return None
@@ -121,7 +121,9 @@ def _coverage_problem(original: torch.Tensor, own: DeviceMesh, mesh: DeviceMesh)
             f"out {_listed(missing)}. Give it a mesh with all dimensions but those of the DTensor"
         )
     for axis, place in enumerate(original.placements):
-        peers = _ranks(mesh).intersection(dist.get_process_group_ranks(original.device_mesh.get_group(axis)))
+        peers = ranks_of(mesh).intersection(
+            dist.get_process_group_ranks(original.device_mesh.get_group(axis))
+        )
         if len(peers) > 1 and not hasattr(place, "dim"):
             return (
                 f"is {place!r} on {_listed(peers)}, which have different data, so its copies would drift "

@@ -17,6 +17,10 @@ from ..comm.packing import WEIGHT_ALIGNMENT, round_up
 from ..compat.subclasses import take_apart
 
 
+def has_hooks(tensor: Tensor) -> bool:
+    return hasattr(tensor, "fsdp_pre_all_gather") and tensor.dim() > 0
+
+
 class Encoding:
     """A plain parameter's, which is sharded and shown as it is."""
 
@@ -79,7 +83,7 @@ class Wrapped(_Subclass):
 
     def __init__(self, original: Tensor) -> None:
         super().__init__(original)
-        self.has_hooks = hasattr(original, "fsdp_pre_all_gather") and original.dim() > 0
+        self.has_hooks = has_hooks(original)
         self.module: Any = lambda: None
 
     def store(self, original: Tensor, topology: Topology, has_values: bool) -> Tensor:

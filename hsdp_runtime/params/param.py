@@ -16,10 +16,9 @@ from ..comm.mesh import Topology
 from ..compat import tensors
 from ..compat.autograd import accumulation_hooks, gradient_hooks
 from ..compat.optimizers import allow_wide_grad, assign_grad
-from ..compat.subclasses import is_wrapper
 from ..errors import HSDPError
 from . import dispatch  # noqa: F401  it gives ShardedTensor its operators
-from .encoding import PLAIN, Encoding
+from .encoding import PLAIN, Encoding, has_hooks
 from .layout import shard_dim, shard_range
 from .placement import part_of
 from .tensor import Origin, ShardedTensor, spec_with
@@ -64,7 +63,7 @@ def sharded_spec(original: torch.Tensor, mesh: DeviceMesh) -> tensors.Spec:
 
 
 def _dim_for(original: torch.Tensor, ranks: int) -> int:
-    if is_wrapper(local_part(original)):  # FSDP's hooks expect to be given rows
+    if has_hooks(local_part(original)):  # they expect to be given rows
         return 0
     if not isinstance(original, DTensor):
         return shard_dim(original.shape, ranks)
@@ -82,6 +81,9 @@ class ShardedParam:
 
     #: The scheduler of its unit, which sets this. It is weak, so that dropping a model frees it at once.
     scheduler: ref[Any]
+    #: The model's mesh, if an earlier `hsdp()` sharded this parameter over only some of its ranks. The other
+    #: ranks then have their own tensor under the same name, and nothing keeps the two equal.
+    wider_topology: Topology | None = None
 
     def __init__(
         self,
@@ -196,6 +198,11 @@ class ShardedParam:
         if local.device not in (self.topology.device, torch.device("cpu")):
             raise HSDPError(
                 f"'{self.name}' is sharded on {self.topology.device} and cannot move to {local.device}."
+            )
+        if self.encoding.is_packed and local.dtype is not self.dtype:
+            raise HSDPError(
+                f"'{self.name}' holds packed bytes, which a cast to {local.dtype} would destroy. "
+                "Leave it out, and call PEFT's prepare_model_for_kbit_training() before hsdp()."
             )
         scheduler, grad = self.scheduler(), self.param.grad
         converts = (local.dtype, local.device) != (self.local.dtype, self.local.device)

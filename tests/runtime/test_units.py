@@ -149,7 +149,8 @@ def test_ignored_parameters_are_left_as_they_are(tmp_path):
     own = torch.stack([full(param.grad).norm() for param in model.parameters()]).norm().item()
     dist.all_gather_object(norms, own)
     assert norms[0] != norms[1]  # not reduced
-    assert clip_grad_norm_(model.parameters(), 0.1).item() == pytest.approx(max(norms))
+    with pytest.warns(UserWarning, match="counts only the largest"):
+        assert clip_grad_norm_(model.parameters(), 0.1).item() == pytest.approx(max(norms))
     optimizer.step()
 
     save(tmp_path, model, optimizer)
@@ -160,7 +161,8 @@ def test_ignored_parameters_are_left_as_they_are(tmp_path):
         each.state[net.layers[1].expand.weight] for each, net in ((fresh, resumed), (optimizer, model))
     ]
     torch.testing.assert_close(*momenta, rtol=0, atol=0)
-    assert ("layers.1.expand.weight" in full_state_dict(model)) == (rank == 0)
+    with pytest.warns(UserWarning, match=r"only one rank's 'layers\.1\.expand\.weight'"):
+        assert ("layers.1.expand.weight" in full_state_dict(model)) == (rank == 0)
 
 
 @on_ranks(2)
