@@ -18,10 +18,10 @@ DEPTH, MICRO_BATCHES, ROWS = 4, 4, 16
 class Chain(nn.Module):
     """Stage `index` of `count`. With the defaults it is the whole model."""
 
-    def __init__(self, index=0, count=1, seed=0):
+    def __init__(self, index=0, count=1, seed=0, layer=Layer):
         super().__init__()
         torch.manual_seed(seed)
-        first, layers, last = nn.Linear(WIDTH, WIDTH), [Layer() for _ in range(DEPTH)], nn.Linear(WIDTH, 3)
+        first, layers, last = nn.Linear(WIDTH, WIDTH), [layer() for _ in range(DEPTH)], nn.Linear(WIDTH, 3)
         own = range(index * DEPTH // count, (index + 1) * DEPTH // count)
         self.first = first if index == 0 else None
         self.layers = nn.ModuleDict({str(at): layers[at] for at in own})
@@ -37,7 +37,7 @@ class Chain(nn.Module):
 
 def batch(step):
     generator = torch.Generator().manual_seed(step)
-    return torch.randn(ROWS, WIDTH, generator=generator), torch.randn(ROWS, 3, generator=generator)
+    return [torch.randn(ROWS, width, generator=generator).to(rank_device()) for width in (WIDTH, 3)]
 
 
 def adamw(params):
@@ -64,15 +64,21 @@ def pipeline_mesh(*shape):
     return mesh["stage"], mesh[names[1:]]
 
 
+def shard(module, mesh, **options):
+    return hsdp(module, mesh, units=list(module.layers.values()), **options)
+
+
 class Pipeline:
-    def __init__(self, meshes, schedule=Schedule1F1B, seed=0, scale_grads=True, **options):
+    def __init__(
+        self, meshes, schedule=Schedule1F1B, seed=0, scale_grads=True, build=Chain, shard=shard, **options
+    ):
         self.across, self.mesh = meshes
         is_single = issubclass(schedule, PipelineScheduleSingle)
         count = self.across.size() * (1 if is_single else 2)
         own = range(self.across.get_local_rank(), count, self.across.size())
-        self.modules = [hsdp(Chain(index, count, seed), self.mesh, units=[Layer], **options) for index in own]
+        self.modules = [shard(build(index, count, seed), self.mesh, **options) for index in own]
         self.stages = [
-            HSDPStage(module, index, count, torch.device("cpu"), group=self.across.get_group())
+            HSDPStage(module, index, count, module.table.device, group=self.across.get_group())
             for module, index in zip(self.modules, own, strict=True)
         ]
         stages = self.stages[0] if is_single else self.stages

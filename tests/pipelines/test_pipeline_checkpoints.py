@@ -6,12 +6,16 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from pipeline_models import Chain, Pipeline, adamw, pipeline_mesh, train_whole
+from mixtures import Experts, Mixture
+from pipeline_models import Chain, Pipeline, adamw, pipeline_mesh, shard, train_whole
 from ranks import on_ranks, run_ranks
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
-from training import weights
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from training import WIDTH, Layer, weights
 
 from hsdp_runtime import HSDPError, build_optimizer, hsdp, load, save, save_pretrained
 
@@ -40,6 +44,54 @@ def test_a_run_moves_between_splits(tmp_path):
     train_whole(resumed, resumed_optimizer, [4])
     train_whole(model, optimizer, range(1, 5))
     torch.testing.assert_close(weights(resumed), weights(model), rtol=1e-4, atol=2e-6)
+
+
+class EvenLayer(Layer):
+    def __init__(self):
+        super().__init__()
+        self.expand, self.shrink = nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH)
+
+
+def with_spread_experts(module, mesh, inner):
+    for experts in (each for each in module.modules() if isinstance(each, Experts)):
+        experts.group = inner["inner"].get_group()
+        for name, whole in list(experts.named_parameters()):
+            setattr(
+                experts, name, nn.Parameter(distribute_tensor(whole.detach(), inner["inner"], [Shard(0)]))
+            )
+    return shard(module, mesh, param_meshes={"*.experts": inner["outer"]})
+
+
+def with_tensor_parallelism(module, mesh, inner):
+    for layer in module.layers.values():
+        parallelize_module(layer, inner["inner"], {"expand": ColwiseParallel(), "shrink": RowwiseParallel()})
+    return shard(module, mesh)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layer", "split"), [(Mixture, with_spread_experts), (EvenLayer, with_tensor_parallelism)]
+)
+def test_stages_that_are_split_in_a_further_way(tmp_path, layer, split):
+    def run():
+        inner = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("stage", "outer", "inner"))
+        meshes = pipeline_mesh(2, 4) if layer is Mixture else (inner["stage"], inner["outer"])
+        for step in range(2):
+            pipeline = Pipeline(meshes, seed=step, build=build, shard=split, inner=inner)
+            job, group = (pipeline.modules, [torch.optim.AdamW(pipeline.params, eps=1e-3)]), pipeline.across
+            if step:
+                assert load(tmp_path / "run", *job, group=group) == dist.get_rank()
+            torch.testing.assert_close(pipeline.train(job[1], [step]), [norms[step]])
+            save(tmp_path / "run", *job, dist.get_rank(), wait=False, group=group).result()
+        save_pretrained(pipeline.modules, tmp_path / "export", group=group)
+
+    build = partial(Chain, layer=layer)
+    whole, resumed = build(), build(seed=9)
+    norms = train_whole(whole, torch.optim.AdamW(whole.parameters(), eps=1e-3), range(2))
+    run_ranks(run, 8)
+    load(tmp_path / "run", resumed, torch.optim.AdamW(resumed.parameters()))
+    for state in (resumed.state_dict(), load_file(tmp_path / "export" / "model.safetensors")):
+        torch.testing.assert_close(dict(state), dict(whole.state_dict()))
 
 
 @on_ranks(4)

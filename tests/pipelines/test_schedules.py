@@ -24,8 +24,8 @@ from hsdp_runtime.model import units_in
 slow = pytest.mark.slow
 
 
-def compare(meshes, schedule, norm_type=2.0, **options):
-    whole, pipeline = Chain(), Pipeline(meshes, schedule, **options)
+def compare(meshes, schedule, norm_type=2.0, build=Chain, **options):
+    whole, pipeline = build().to(rank_device()), Pipeline(meshes, schedule, build=build, **options)
     expected = train_whole(whole, adamw(whole.parameters()), range(2), norm_type)
     torch.testing.assert_close(pipeline.train([adamw(pipeline.params)], range(2), norm_type), expected)
     assert min(expected) > 0.1  # so the gradients were clipped
@@ -56,6 +56,36 @@ def test_stages_with_replicas():
     meshes = pipeline_mesh(2, 2, 2)
     for level in (1, 3):
         compare(meshes, ScheduleLoopedBFS, math.inf, shard_level=level, cpu_offload=level == 3)
+
+
+@slow
+@pytest.mark.parametrize("schedule", [ScheduleGPipe, Schedule1F1B, ScheduleInterleaved1F1B])
+@on_ranks(4, device="npu")
+def test_on_a_device(schedule):
+    meshes = pipeline_mesh(2, 2)
+    for options in ({"shard_level": 1}, {"shard_level": 2}, {"activation_checkpoint": "full"}):
+        compare(meshes, schedule, **options)
+
+
+@slow
+@pytest.mark.parametrize("frozen", [("first", "layers.0", "layers.1"), ("layers.2", "layers.3", "last")])
+@on_ranks(4)
+def test_a_whole_stage_is_frozen(frozen):
+    def build(*args):
+        module = Chain(*args)
+        for name, param in module.named_parameters():
+            param.requires_grad_(not name.startswith(frozen))
+        return module
+
+    meshes = pipeline_mesh(2, 2)
+    for level in (1, 2, 3):
+        compare(meshes, Schedule1F1B, build=build, shard_level=level)
+
+
+@slow
+@on_ranks(4)
+def test_weights_that_stay_gathered_follow_the_optimizer():
+    compare(pipeline_mesh(2, 2), ScheduleInterleaved1F1B, keep_gathered="1MiB")
 
 
 @on_ranks(4)
