@@ -3,11 +3,15 @@
 import io
 import os
 import re
+import resource
 import socket
 import threading
 import time
 from contextlib import redirect_stderr, redirect_stdout
+from itertools import combinations
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,7 +21,8 @@ from ranks import run_ranks
 from virtual_npu.timeline import HARDWARE
 
 from hsdp_runtime.__main__ import main
-from hsdp_runtime.check import rates, training
+from hsdp_runtime.check import collectives, environment, rates, speeds, training
+from hsdp_runtime.check.site import advised_shape
 from hsdp_runtime.comm.collectives import Communicator
 from hsdp_runtime.comm.cpu.gloo import PointToPointCommunicator
 
@@ -51,6 +56,14 @@ def check(*arguments, world=2):
     return statuses[0], outputs[0]
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def put_on_hosts(mocker, hosts):
+    mocker.patch("socket.gethostname", lambda: hosts[int(os.environ.get("RANK", 0))])
+
+
 def table(output):
     rows = re.search(r"^check +result\n(.*?)\n\n", output, re.M | re.S)[1]
     return dict(re.split(" {2,}", row)[:2] for row in rows.splitlines())
@@ -81,9 +94,11 @@ def test_everything_passes_on_two_ranks(tmp_path):
     for level in (1, 2, 3):
         for feature in ("mixed precision", "full recompute", "input swap", "optimizer swap", "CPU offload"):
             assert f"mesh 2, level {level}, {feature}" in table(output)
+        for feature in ("join", "fp16 with GradScaler", "fp32 main parameters", "meta model that resumes"):
+            assert f"mesh 2, level {level}, {feature}" in table(output)
         assert f"mesh 2x1, level {level}, save and load" in table(output)
         assert f"mesh 2, level {level}, large weights" in table(output)
-    assert len(re.findall(r"rate of .* GB/s", output)) == 3
+    assert len(re.findall(r"rate of .* GB/s", output)) == 4
     assert "Please report" not in output
     assert not list(tmp_path.iterdir())
 
@@ -124,7 +139,16 @@ def test_a_fault_on_one_rank_is_reported_and_later_checks_run(fault, result, det
     assert "Please report this whole output" in output
 
 
-@pytest.mark.parametrize(("feature", "scale"), [("plain", 1.01), ("mixed precision", 1.2)])
+@pytest.mark.parametrize(
+    ("feature", "scale"),
+    [
+        ("plain", 1.01),
+        ("mixed precision", 1.2),
+        slow("join", 1.01),
+        slow("fp16 with GradScaler", 1.2),
+        slow("fp32 main parameters", 1.2),
+    ],
+)
 def test_gradients_of_the_wrong_scale_are_noticed(feature, scale, mocker):
     healthy = training.hsdp
     mocker.patch.object(
@@ -148,10 +172,141 @@ def test_the_virtual_npu_gives_its_modelled_rates():
 
 
 def test_on_a_cluster_the_all_to_all_stays_within_nodes(mocker):
-    mocker.patch("socket.gethostname", lambda: f"node{int(os.environ['RANK']) // 2}")
+    put_on_hosts(mocker, "aabb")
     plant_in_reduce_scatter(mocker, lambda _, messages: messages)  # which insists on two ranks
     status, output = check("--only", "all-to-all", world=4)
     assert (status, failures(output)) == (0, {}), output
+
+
+def test_it_describes_a_cluster_and_sums_over_its_nodes(mocker, monkeypatch):
+    put_on_hosts(mocker, ["node-a", "node-a", "node-b", "node-b"])
+    monkeypatch.setenv("HCCL_BUFFSIZE", "123")
+    mocker.patch.object(resource, "getrlimit", lambda _: (99 if os.environ["RANK"] == "3" else 1024, 4096))
+
+    status, output = check("--only", "sum over nodes", world=4)
+
+    assert (status, table(output)["sum over nodes, float32"]) == (0, "passed"), output
+    assert "ranks 0, 1: host node-a\nranks 2, 3: host node-b\n" in output
+    assert "ranks 0, 1, 2: descriptor limit 1024 (hard limit 4096)\nrank 3: descriptor limit 99 " in output
+    assert re.search("^all 4 ranks: settings .*HCCL_BUFFSIZE=123", output, re.M)
+    assert "all 4 ranks: host link at 127.0.0.1 (from GLOO_SOCKET_IFNAME)" in output
+
+
+@pytest.mark.slow
+def test_a_cluster_trains_with_whole_nodes_as_shard_groups(mocker):
+    put_on_hosts(mocker, "aabbcc")
+    status, output = check("--only", "level 3, join", world=6)
+    assert (status, table(output)["mesh 3x2, level 3, join"]) == (0, "passed"), output
+
+
+@pytest.mark.slow
+def test_hosts_with_unequal_numbers_of_ranks_are_pointed_out(mocker):
+    put_on_hosts(mocker, "aab")
+    status, output = check("--only", "rate of each link", world=3)
+    assert (status, failures(output)) == (0, {}), output
+    assert "No mesh has whole nodes as shard groups" in output
+
+
+def test_the_advised_mesh():
+    shapes = {"a": (1,), "aaaa": (4,), "aabbcc": (3, 2), "abc": (3,), "aaab": (4,), "aabbaabb": (8,)}
+    assert {hosts: advised_shape(hosts) for hosts in shapes} == shapes
+
+
+def test_the_version_of_cann_comes_from_its_installers_record(monkeypatch, tmp_path):
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
+    assert "CANN unknown" in environment.describe()[0]
+    (tmp_path / "aarch64-linux").mkdir()
+    record = "package_name=Ascend-cann-toolkit\ninnerversion=V100\nversion=8.5.0\n"
+    (tmp_path / "aarch64-linux" / "ascend_toolkit_install.info").write_text(record)
+    assert "CANN 8.5.0," in environment.describe()[0]
+
+
+@pytest.mark.parametrize("size", [33, slow(4096)])
+@pytest.mark.parametrize(
+    ("collective", "dtype"), [(collectives._sum, torch.bfloat16), (collectives._maximum, torch.float32)]
+)
+def test_every_rank_changes_a_reductions_expected_values(collective, dtype, size):
+    """One process plays each rank in turn, to learn what it sends."""
+
+    def run(rank, change):
+        def all_reduce(transfer, message, *_):
+            change(message)
+            return transfer
+
+        group = SimpleNamespace(all_reduce=all_reduce)
+        return collective(SimpleNamespace(rank=rank, size=size, device="cpu", group=group), dtype)
+
+    messages = []
+    with patch.object(collectives, "_everyones", lambda _: torch.zeros(1, 1024)):
+        for rank in range(size):
+            run(rank, lambda message: messages.append(message.clone()))
+    if collective is collectives._sum:
+        total = sum(messages)  # which rounds after each term
+        assert all(message.any() for message in messages)
+    else:
+        (total, second), (winners, _) = torch.stack(messages).topk(2, dim=0)
+        assert (total > second).all() and set(winners.tolist()) == set(range(size))
+    assert not run(0, lambda message: message.copy_(total)).failed
+
+
+def test_rounds_cover_each_link_once_and_use_a_rank_once():
+    for size in range(2, 10):
+        ring = {tuple(sorted((rank, (rank + 1) % size))) for rank in range(size)}
+        for rounds, links in (
+            (speeds.all_pairs_rounds(size), combinations(range(size), 2)),
+            (speeds.ring_rounds(size), ring),
+        ):
+            assert sorted(pair for pairs in rounds for pair in pairs) == sorted(links)
+            assert all(len({*sum(pairs, ())}) == 2 * len(pairs) for pairs in rounds)
+
+
+def test_a_slow_rank_and_a_slow_link_are_named(mocker):
+    """The clock counts only the planted times, so load on the machine does not matter."""
+    put_on_hosts(mocker, "aabb")
+    times, multiply, exchange = [], torch.Tensor.__matmul__, dist.batch_isend_irecv
+
+    def timed_multiply(*matrices):
+        times.append({1: 1.2, 2: 3}.get(dist.get_rank(), 1))
+        return multiply(*matrices)
+
+    def timed_exchange(operations):
+        # All links between nodes are slower than those within one, and only one end notices the bad one.
+        ends = dist.get_rank(), operations[0].peer
+        times.append(40 if ends == (3, 1) else 1 if ends[0] // 2 == ends[1] // 2 else 10)
+        return exchange(operations)
+
+    mocker.patch.object(rates, "perf_counter", lambda: sum(times))
+    mocker.patch.object(speeds, "_TRIES", 1)
+    mocker.patch.object(torch.Tensor, "__matmul__", timed_multiply)
+    mocker.patch.object(dist, "batch_isend_irecv", timed_exchange)
+
+    status, output = check("--only", "rate of each", world=4)
+
+    assert (status, failures(output)) == (0, {}), output
+    named = re.findall("^Slow: (.*) reaches", output, re.M)
+    assert named == ["rank 2 on b", "the link of rank 1 on a and rank 3 on b"]
+
+
+@pytest.mark.slow
+def test_an_overflow_that_only_one_rank_sees_is_noticed(mocker):
+    healthy = Communicator.all_reduce
+
+    def all_reduce(group, transfer, tensor, operation=dist.ReduceOp.SUM):
+        return transfer if operation == dist.ReduceOp.MAX else healthy(group, transfer, tensor, operation)
+
+    mocker.patch.object(Communicator, "all_reduce", all_reduce)
+    status, output = check("--only", "level 3, fp16")
+    assert (status, failures(output)) == (1, {"mesh 2, level 3, fp16 with GradScaler": "WRONG"}), output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("only", ["rate of each", "level 3, fp"])
+def test_it_passes_on_the_virtual_npu(only):
+    status, output = run_torchrun(
+        3, "-m", "hsdp_runtime", "check", "--only", only, virtual_npu=True, limit=600
+    )
+    assert (status, failures(output)) == (0, {}), output
+    assert "Slow:" not in output
 
 
 def plant_in_reduce_scatter(mocker, fault):

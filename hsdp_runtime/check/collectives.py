@@ -8,13 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..comm.collectives import Transfer
-from ..comm.mesh import Topology
 from .outcome import SKIPPED, Outcome, compare
 from .site import Site
 from .worker import Check
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _ROW = 1024
+# bfloat16 adds up this many integers below 8 exactly, in any order.
+_TERMS = 32
 
 
 def collective_checks() -> Iterator[tuple[str, Check]]:
@@ -43,10 +44,10 @@ def with_all_to_all(check: Check, site: Site) -> Outcome:
 
 
 def _values(site: Site, rank: int) -> Tensor:
-    """Integers that differ between ranks, so sparse that bfloat16 sums any number of ranks exactly."""
-    generator = torch.Generator().manual_seed(rank)
-    values = torch.randint(1, 8, (_ROW,), generator=generator)
-    return values * (torch.rand(values.shape, generator=generator) < 4 / site.size)
+    """Integers that differ between ranks. Every rank adds to the sum, but only a few to each element."""
+    stride = -(-site.size // _TERMS)
+    values = torch.randint(1, 8, (max(_ROW, stride),), generator=torch.Generator().manual_seed(rank))
+    return values * (torch.arange(len(values)) % stride == rank % stride)
 
 
 def _everyones(site: Site) -> Tensor:
@@ -54,18 +55,18 @@ def _everyones(site: Site) -> Tensor:
 
 
 def _all_gather(site: Site, dtype: torch.dtype) -> Outcome:
-    message = torch.zeros(site.size, _ROW, dtype=dtype, device=site.device)
-    mine = message[site.rank].copy_(_values(site, site.rank).to(dtype))
-    site.group.all_gather(transfer := Transfer(), [message.view(-1)], [mine.clone()])
+    mine = _values(site, site.rank).to(dtype).to(site.device)
+    message = mine.new_zeros(site.size * len(mine))
+    site.group.all_gather(transfer := Transfer(), [message], [mine])
     transfer.wait("an all-gather")
-    return compare(message.view(-1), _everyones(site).flatten())
+    return compare(message, _everyones(site).flatten())
 
 
 def _reduce_scatter(site: Site, dtype: torch.dtype) -> Outcome:
     # Each row is rolled by its index, so that a rank which gets another's row finds out.
     mine = _values(site, site.rank)
     message = torch.cat([mine.roll(row) for row in range(site.size)]).to(dtype).to(site.device)
-    total = message.new_zeros(_ROW)
+    total = message.new_zeros(len(mine))
     site.group.reduce_scatter(transfer := Transfer(), [total], [message])
     transfer.wait("a reduce-scatter")
     transfer.finish_sums()
@@ -79,9 +80,11 @@ def _sum(site: Site, dtype: torch.dtype) -> Outcome:
 
 
 def _maximum(site: Site, dtype: torch.dtype) -> Outcome:
-    message = _values(site, site.rank).to(dtype).to(site.device)
+    # Each rank alone has the greatest value of some element.
+    places = torch.arange(max(_ROW, site.size))
+    message = (places + (places - site.rank) % site.size).to(dtype).to(site.device)
     site.group.all_reduce(Transfer(), message, dist.ReduceOp.MAX).wait("an all-reduce")
-    return compare(message, _everyones(site).amax(0))
+    return compare(message, places + site.size - 1)
 
 
 def _broadcast(site: Site, dtype: torch.dtype) -> Outcome:
@@ -91,5 +94,4 @@ def _broadcast(site: Site, dtype: torch.dtype) -> Outcome:
 
 
 def _host_channel(site: Site) -> Outcome:
-    channel = Topology(site.mesh((site.size,))).channel
-    return compare(torch.tensor(channel.share(site.rank)), torch.arange(site.size))
+    return compare(torch.tensor(site.channel.share(site.rank)), torch.arange(site.size))

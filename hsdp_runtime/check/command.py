@@ -1,5 +1,6 @@
 """Run every check on every rank, in step, and agree on how each went."""
 
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -7,12 +8,14 @@ from datetime import timedelta
 from pathlib import Path
 
 from ..errors import HSDPError
-from . import report
+from . import environment, report
 from .collectives import collective_checks
 from .in_place import in_place_checks
 from .outcome import Outcome
 from .peers import Peers
 from .rates import rate_checks
+from .site import advised_shape
+from .speeds import speed_checks
 from .training import training_checks
 from .worker import Check, Worker, start
 
@@ -22,10 +25,6 @@ _START = "start the ranks"
 def check(folder: Path | None, timeout: float, only: str) -> bool:
     """Whether no check failed. All ranks give the same answer."""
     peers = Peers(patience=timedelta(seconds=timeout, minutes=5))
-    every = (*collective_checks(), *in_place_checks(), *rate_checks(), *training_checks(peers.size))
-    checks = {name: run for name, run in every if only in name}
-    if not checks:
-        raise HSDPError(f"no check has '{only}' in its name")
 
     def say(text: str, end: str = "\n") -> None:
         if peers.rank == 0:
@@ -33,7 +32,22 @@ def check(folder: Path | None, timeout: float, only: str) -> bool:
 
     results: report.Results = {}
     with closing(peers), _shared_folder(peers, folder) as shared:
-        say(report.by_rank(peers.share(report.versions())))
+        hosts = peers.share(socket.gethostname())
+        shape = advised_shape(hosts)
+        kinds = (
+            collective_checks(),
+            in_place_checks(shape),
+            rate_checks(),
+            speed_checks(),
+            training_checks(shape),
+        )
+        checks = {name: run for kind in kinds for name, run in kind if only in name}
+        if not checks:
+            raise HSDPError(f"no check has '{only}' in its name")
+        say(report.by_rank([f"host {host}" for host in hosts]))
+        if len(shape) == 1 and 1 < len(set(hosts)) < len(hosts):
+            say("No mesh has whole nodes as shard groups: each host needs as many ranks, numbered in a row.")
+        say(report.line_by_line(peers.share(environment.describe())))
         for name, outcomes in _run({_START: start} | checks, peers, shared, timeout):
             results[name] = outcomes
             failed = report.worst(outcomes).failed
@@ -42,7 +56,7 @@ def check(folder: Path | None, timeout: float, only: str) -> bool:
             elif failed:
                 break  # the others would all fail for the same reason
             else:
-                say(report.by_rank([outcome.detail for outcome in outcomes]))
+                say(report.line_by_line([outcome.detail.split("\n") for outcome in outcomes]))
         say(f"\n\n{report.summary(results)}")
     return not any(report.worst(outcomes).failed for outcomes in results.values())
 
@@ -52,8 +66,8 @@ def _run(
 ) -> Iterator[tuple[str, list[Outcome]]]:
     worker = None
     try:
-        for index, (name, run) in enumerate(checks.items()):
-            worker = worker or Worker(f"group{index}", folder)
+        for name, run in checks.items():
+            worker = worker or Worker(folder)
             outcome = worker.run(run, peers, timeout)
             if not outcome.finished:
                 peers.raise_alarm()

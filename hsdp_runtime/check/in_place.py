@@ -27,7 +27,7 @@ _PERIOD = 1021
 _LAYERS, _LARGE_TENSORS = 2, 3
 
 
-def in_place_checks() -> Iterator[tuple[str, Check]]:
+def in_place_checks(advised_shape: tuple[int, ...]) -> Iterator[tuple[str, Check]]:
     halves = {"bfloat16": torch.bfloat16, "float16": torch.float16}
     yield "coalesced all-gather, float32", partial(with_peers, partial(_gather, torch.float32))
     for name, dtype in halves.items():
@@ -36,7 +36,9 @@ def in_place_checks() -> Iterator[tuple[str, Check]]:
     for name, dtype in halves.items():
         yield f"cast and reduce-scatter, {name}", partial(with_peers, partial(_scatter, dtype))
     for name, dtype in halves.items():
-        yield f"all-to-all and sum, {name}", partial(with_all_to_all, partial(_all_to_all, dtype))
+        yield f"all-to-all and sum, {name}", partial(with_all_to_all, partial(_on_nodes, dtype))
+    if len(advised_shape) > 1:
+        yield "sum over nodes, float32", partial(_on_nodes, torch.float32)
     yield "offload copies", partial(_scatter, torch.bfloat16, cpu_offload=True)
 
 
@@ -51,7 +53,7 @@ def _scatter(dtype: torch.dtype, site: Site, **options: Any) -> Outcome:
         return _run(site, site.mesh((site.size,)), dtype, **options)
 
 
-def _all_to_all(dtype: torch.dtype, site: Site) -> Outcome:
+def _on_nodes(dtype: torch.dtype, site: Site) -> Outcome:
     return _run(site, site.node.mesh, dtype)
 
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-VOCABULARY, WIDTH = 61, 32
-_HIDDEN, _HEADS, _LAYERS = 75, 2, 3
+VOCABULARY, WIDTH, LAYERS = 61, 32, 3
+_HIDDEN, _HEADS = 75, 2
 
 
 class _Block(nn.Module):
@@ -26,12 +26,16 @@ class Model(nn.Module):
         super().__init__()
         torch.manual_seed(seed)
         self.embed = nn.Embedding(vocabulary, WIDTH)
-        self.layers = nn.Sequential(*(_Block() for _ in range(_LAYERS)))
+        self.layers = nn.ModuleList(_Block() for _ in range(LAYERS))
         self.head = nn.Linear(WIDTH, vocabulary)
+        self.bfloat16().float()  # so that a model in bfloat16 starts from the same weights
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, skipped_layer: int | None = None) -> Tensor:
         """The loss of predicting each next token."""
-        logits = self.head(self.layers(self.embed(tokens[:, :-1])))
+        x = self.embed(tokens[:, :-1])
+        for index, layer in enumerate(self.layers):
+            x = x if index == skipped_layer else layer(x)
+        logits = self.head(x)
         return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 

@@ -15,6 +15,8 @@ BY_SEVERITY = (PASSED, SKIPPED, STOPPED, WRONG, RAISED, HUNG, CRASHED)
 class Outcome(NamedTuple):
     status: str
     detail: str = ""
+    #: What is no failure, but should not be overlooked.
+    warning: str = ""
 
     @property
     def failed(self) -> bool:

@@ -2,36 +2,37 @@
 
 import json
 import os
+import zlib
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 
-def is_launched() -> bool:
+def _is_launched() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
-def scoped(store: dist.Store, name: str) -> dist.Store:
-    """torchrun keeps its store, and the keys in it, when it restarts a job."""
-    return dist.PrefixStore(f"hsdp-check/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}", store)
 
 
 class Peers:
     def __init__(self, patience: timedelta) -> None:
         store: dist.Store = dist.HashStore()
         self.rank, self.size = 0, 1
-        if is_launched():
+        if _is_launched():
             store, self.rank, self.size = next(dist.rendezvous("env://", timeout=patience))
-        self._store = scoped(store, "peers")
+        # torchrun keeps its store, and the keys in it, when it restarts a job.
+        self._store = dist.PrefixStore(f"hsdp-check/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         self._round = 0
 
     def share(self, data: Any) -> list[Any]:
         """Every rank's JSON-ready `data`. It ends a round."""
-        keys = [f"{self._round}/{rank}" for rank in range(self.size)]
+        keys, result = [f"{self._round}/{rank}" for rank in range(self.size)], f"{self._round}/all"
         self._store.set(keys[self.rank], json.dumps(data))
         self._round += 1
-        return [json.loads(text) for text in self._store.multi_get(keys)]
+        # Only one rank reads every key, and most ranks say the same, so the store's load stays small.
+        if self.rank == 0:
+            packed: Any = zlib.compress(b"[%b]" % b",".join(self._store.multi_get(keys)))
+            self._store.set(result, packed)
+        return json.loads(zlib.decompress(self._store.get(result)))
 
     def raise_alarm(self) -> None:
         self._store.set(f"{self._round}/alarm", "")

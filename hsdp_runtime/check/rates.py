@@ -31,7 +31,7 @@ def _buffers(site: Site, group: Communicator, shard_dtype: torch.dtype) -> tuple
     return shard, torch.ones(group.size * len(shard), dtype=torch.bfloat16, device=site.device)
 
 
-def _seconds(site: Site, work: Callable[[], object]) -> float:
+def seconds_of(site: Site, work: Callable[[], object]) -> float:
     """For one call. The first is not timed: it opens the links, and brings the ranks into step."""
     work()
     if site.device.type == "cpu":
@@ -65,13 +65,13 @@ def _all_gather(site: Site) -> Outcome:
         site.group.all_gather(transfer := Transfer(), [whole], [shard])
         transfer.wait("an all-gather")
 
-    return Outcome(PASSED, _rate(whole, _seconds(site, gather)))
+    return Outcome(PASSED, _rate(whole, seconds_of(site, gather)))
 
 
 def _reduce_scatter(site: Site) -> Outcome:
     total, gradient = _buffers(site, site.group, torch.float32)
     message = gradient.float()
-    seconds = _seconds(site, lambda: _send(site.group, total, message).finish_sums())
+    seconds = seconds_of(site, lambda: _send(site.group, total, message).finish_sums())
     return Outcome(PASSED, _rate(message, seconds))
 
 
@@ -80,8 +80,8 @@ def _all_to_all(site: Site) -> Outcome:
     group, standard = site.node.shard, Communicator(site.node.shard.process_group)
     total, gradient = _buffers(site, group, torch.float32)
     wide = gradient.float()
-    seconds = _seconds(site, lambda: _send(group, total, gradient).finish_sums())
-    ratio = seconds / _seconds(site, lambda: _send(standard, total, wide.copy_(gradient)))
+    seconds = seconds_of(site, lambda: _send(group, total, gradient).finish_sums())
+    ratio = seconds / seconds_of(site, lambda: _send(standard, total, wide.copy_(gradient)))
     notes = [f"{_rate(gradient, seconds)} with its sum, in {ratio:.2f} of a cast and reduce-scatter's time"]
     if ratio > _MARGIN:
         notes.append("HSDP_STANDARD_COLLECTIVES=1 would be faster")

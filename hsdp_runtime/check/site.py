@@ -1,40 +1,44 @@
 """Where a check runs: this rank's device, process group and meshes."""
 
 import os
+import socket
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ..comm.collectives import Communicator
 from ..comm.cpu.gloo import PointToPointCommunicator
-from ..comm.mesh import Topology, current_device
+from ..comm.mesh import Topology, current_device, start_process_group
 from ..errors import HSDPError
 from ..model import layout_for
-from .peers import is_launched, scoped
+
+
+def advised_shape(hosts: Sequence[str]) -> tuple[int, ...]:
+    """From each rank's host, the mesh whose shard groups are whole nodes, or else one dimension."""
+    sizes = [len(list(ranks)) for _, ranks in groupby(hosts)]
+    are_nodes = len(sizes) == len(set(hosts)) > 1 and min(sizes) == max(sizes) > 1
+    return (len(sizes), sizes[0]) if are_nodes else (len(hosts),)
 
 
 class Site:
-    """Starts the process group. `name` keeps its keys apart from those of the groups before it."""
+    """Starts the process group and the host link, as `hsdp()` does in a job."""
 
-    def __init__(self, name: str, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self.folder = folder
         self.device = _claim_device()
-        store: dist.Store = dist.HashStore()
-        self.rank, self.size = 0, 1
-        if is_launched():
-            self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        backend = dist.get_default_backend_for_device(self.device.type)
-        dist.init_process_group(backend, store=scoped(store, name), rank=self.rank, world_size=self.size)
+        # The launcher or a parent process serves the store already, so rank 0 must not start another.
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        start_process_group(self.device.type)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._meshes: dict[tuple[int, ...], DeviceMesh] = {}
-        everyone = self.mesh((self.size,))
-        # A device's collectives can be checked even where the host channel does not open.
-        self.group = (
-            Topology(everyone).shard if self.device.type == "cpu" else Communicator(everyone.get_group())
-        )
+        everyone = Topology(self.mesh((self.size,)))
+        self.channel, self.group = everyone.channel, everyone.shard
+        self.hosts = self.channel.share(socket.gethostname())
+        self.advised_shape = advised_shape(self.hosts)
 
     def mesh(self, shape: tuple[int, ...]) -> DeviceMesh:
         """Made once, as each communicator holds device memory."""
@@ -45,11 +49,8 @@ class Site:
 
     @cached_property
     def node(self) -> Topology:
-        """A mesh whose shard groups are whole nodes, which is where the runtime uses an all-to-all."""
-        everyone = Topology(self.mesh((self.size,)))
-        nodes = len(set(everyone.channel.host_names.values()))
-        divides = nodes > 1 and self.size % nodes == 0
-        return Topology(self.mesh((nodes, self.size // nodes))) if divides else everyone
+        """The advised mesh. Only within its nodes does the runtime use an all-to-all."""
+        return Topology(self.mesh(self.advised_shape))
 
     @cached_property
     def large_numel(self) -> int:
@@ -63,7 +64,10 @@ class Site:
         kind = self.device.type
         name = "" if kind == "cpu" else f" ({torch.get_device_module(kind).get_device_name(self.device)})"
         collectives = "point-to-point" if isinstance(self.group, PointToPointCommunicator) else "standard"
-        return f"device {kind}{name}, backend {dist.get_backend()}, {collectives} collectives"
+        return (
+            f"device {kind}{name}, backend {dist.get_backend()}, {collectives} collectives\n"
+            f"host link at {self.channel.address or 'no address, as this rank is alone'}"
+        )
 
 
 def _claim_device() -> torch.device:

@@ -27,12 +27,12 @@ def start(site: Site) -> Outcome:
 
 
 class Worker:
-    def __init__(self, name: str, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None) -> None:
         # A fork spares importing torch again, but device runtimes do not survive one.
         on_cpu = torch.accelerator.current_accelerator() is None
         context = multiprocessing.get_context("fork") if on_cpu else multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._pipe, name, folder), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, self._pipe, folder), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -61,7 +61,7 @@ class Worker:
         return self._pipe.recv()
 
 
-def _serve(pipe: Connection, parents_end: Connection, name: str, folder: Path | None) -> None:
+def _serve(pipe: Connection, parents_end: Connection, folder: Path | None) -> None:
     parents_end.close()  # or this process would outlive a parent that is killed
     faulthandler.enable(file=2)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -70,7 +70,7 @@ def _serve(pipe: Connection, parents_end: Connection, name: str, folder: Path | 
     with suppress(EOFError):
         while check := pipe.recv():
             try:
-                site = site or Site(name, folder)
+                site = site or Site(folder)
                 outcome = check(site)
             except Exception:
                 outcome = Outcome(RAISED, traceback.format_exc().rstrip())

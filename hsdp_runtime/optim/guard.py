@@ -52,10 +52,12 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 def _refuse_raw_kernels(optimizer: Optimizer, param: ShardedTensor) -> None:
     name = type(optimizer).__name__
-    if any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__):
+    # Its later releases step through torch operators, which see a sharded tensor as they would a whole one.
+    of_bitsandbytes = any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__)
+    if of_bitsandbytes and not hasattr(torch.ops.bitsandbytes, "optimizer_update_32bit"):
         raise HSDPError(
-            f"{name} of bitsandbytes works on raw memory, which a sharded parameter does not show. Sharding "
-            "divides the optimizer's state already; to save more, use build_optimizer(..., swap=True)."
+            f"In this release of bitsandbytes, {name} works on raw memory, which a sharded parameter does not "
+            "show. Upgrade bitsandbytes, or save memory with build_optimizer(..., swap=True)."
         )
     is_fused = any(group.get("fused") for group in optimizer.param_groups)
     if is_fused and param.device.type == "npu" and vars(optimizer).get("found_inf") is not None:
