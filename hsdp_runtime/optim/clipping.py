@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Collection, Iterable
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -43,7 +44,10 @@ def clip_grad_norm_(
             f"clip_grad_norm_ needs norm_type > 0 and max_norm >= 0, not {norm_type!r} and {max_norm!r}."
         )
     group = group if group is None else as_process_group(group, "clip_grad_norm_")
-    given = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+    is_many = isinstance(parameters, Iterable) and not isinstance(parameters, torch.Tensor)
+    given: list[Any] = [*parameters] if is_many else [parameters]
+    for wrong in (each for each in given if not isinstance(each, torch.Tensor)):
+        raise HSDPError(f"clip_grad_norm_ takes tensors, as model.parameters() gives, not {type(wrong)}.")
     params = {id(param): param for param in map(as_parameter, given)}.values()
     require_final_gradients(params, "clip_grad_norm_()")
     with_grads = (param for param in params if param.grad is not None)

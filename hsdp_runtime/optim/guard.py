@@ -56,8 +56,8 @@ def _refuse_raw_kernels(optimizer: Optimizer, param: ShardedTensor) -> None:
     of_bitsandbytes = any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__)
     if of_bitsandbytes and not hasattr(torch.ops.bitsandbytes, "optimizer_update_32bit"):
         raise HSDPError(
-            f"In this release of bitsandbytes, {name} works on raw memory, which a sharded parameter does not "
-            "show. Upgrade bitsandbytes, or save memory with build_optimizer(..., swap=True)."
+            f"In this release of bitsandbytes, {name} works on raw memory, which a sharded parameter does "
+            "not show. Upgrade bitsandbytes, or save memory with build_optimizer(..., swap=True)."
         )
     is_fused = any(group.get("fused") for group in optimizer.param_groups)
     if is_fused and param.device.type == "npu" and vars(optimizer).get("found_inf") is not None:

@@ -62,8 +62,6 @@ def test_qlora(tmp_path):
 
     sizes = {"hidden_size": 64, "intermediate_size": 64}
     Architecture(LLAMA.kind, LLAMA.settings | sizes).write(tmp_path / "base")
-        tmp_path / "base"
-    )
 
     def quantised():
         four_bits = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")

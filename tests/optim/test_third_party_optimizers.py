@@ -81,10 +81,15 @@ def test_it_steps_and_resumes_on_another_mesh(name, tmp_path):
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if "bitsandbytes" not in name])
 def test_on_a_device(name, tmp_path):
     optimizer_class(name)
-    run_ranks(lambda: assert_resumes_to_the_unsharded_weights(name, make_mesh(), make_mesh(), tmp_path), device="npu")
+    run_ranks(
+        lambda: assert_resumes_to_the_unsharded_weights(name, make_mesh(), make_mesh(), tmp_path),
+        device="npu",
+    )
 
 
-@pytest.mark.parametrize("name", ["prodigyopt.Prodigy", "pytorch_optimizer.CAME", "bitsandbytes.optim.AdamW8bit"])
+@pytest.mark.parametrize(
+    "name", ["prodigyopt.Prodigy", "pytorch_optimizer.CAME", "bitsandbytes.optim.AdamW8bit"]
+)
 def test_with_main_parameters(name):
     def check():
         expected = train(*build(name), range(3))
