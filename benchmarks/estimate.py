@@ -32,9 +32,7 @@ def main() -> None:
     )
     print(result)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(
-        f"{time.perf_counter() - START:.0f} s, {time.process_time():.0f} s of CPU, {resident:.0f} MiB resident"
-    )
+    print(f"{time.perf_counter() - START:.0f} s, {resident:.0f} MiB resident")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch
 
 from ..compat.autograd import internal
 from ..params.pending import PendingGradient
+from ..sizes import format_bytes
 from .coordinator import Trainable
 from .reducer import planned_reductions
 from .residency import Unit
@@ -43,7 +44,7 @@ def account(units: Sequence[Unit]) -> str:
     if accelerator.asynchronous:
         rest = accelerator.module.memory_allocated(accelerator.device) - sum(parts.values())
         parts["activations, optimizer state and all else"] = max(rest, 0)
-    return ", ".join(f"{_readable(size)} of {what}" for what, size in parts.items())
+    return ", ".join(f"{format_bytes(size)} of {what}" for what, size in parts.items())
 
 
 def _gradient_bytes(units: Sequence[Unit]) -> int:
@@ -56,8 +57,3 @@ def _gradient_bytes(units: Sequence[Unit]) -> int:
                 total for each in group.reductions for totals in each.held.values() for total in totals
             ]
     return sum(tensor.nbytes for tensor in tensors if tensor.layout is torch.strided)
-
-
-def _readable(nbytes: int) -> str:
-    power = min(max(nbytes.bit_length() - 1, 10) // 10, 3)
-    return f"{nbytes / 1024**power:.1f} {'KMG'[power - 1]}iB"

@@ -321,13 +321,14 @@ def test_an_error_on_one_rank_inside_join_reaches_all():
 
 
 @on_ranks(2)
-def test_an_optimizer_of_bitsandbytes_is_refused_before_it_steps():
-    # Its kernels need a GPU, so only the name of its package is borrowed.
+def test_an_optimizer_of_an_old_bitsandbytes_is_refused_before_it_steps(mocker):
+    # Such a release has no torch operators. Its kernels need a GPU, so only its package's name is borrowed.
+    mocker.patch.object(torch.ops, "bitsandbytes", object(), create=True)
     eight_bit = type("SGD8bit", (torch.optim.SGD,), {"__module__": "bitsandbytes.optim.sgd"})
     model = hsdp(Net(), make_mesh())
     before = [param.full_tensor().detach().clone() for param in model.parameters()]
     for param in model.parameters():
         param.grad = torch.ones_like(param)
-    with pytest.raises(HSDPError, match=r"SGD8bit of bitsandbytes.*swap=True"):
+    with pytest.raises(HSDPError, match=r"bitsandbytes, SGD8bit .*swap=True"):
         eight_bit(model.parameters(), lr=1.0).step()
     torch.testing.assert_close([param.full_tensor() for param in model.parameters()], before)
