@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -64,8 +65,9 @@ class Joined(Lockstep):
         self._is_spoiled = False
         #: What serves an agreed collective that an error broke off, and how many launches it had made.
         self._interrupted: tuple[Callable[[], None], int] | None = None
-        #: The class and the message of the error that has ended this block on all ranks.
-        self._failure: tuple[type[HSDPError], str] | None = None
+        #: Makes the error that has ended this block on all ranks. An error that is kept here or in a local
+        #: variable would form a cycle with its traceback, whose frames hold the failed step's memory.
+        self._failure: Callable[[], HSDPError] | None = None
 
     def admit_gather(self, unit_id: int, forward: bool, sync: bool) -> None:
         self._take(Collective(unit_id, None, forward, sync))
@@ -156,7 +158,7 @@ class Joined(Lockstep):
     def _negotiate(self, need: Need, wanted: Collective | None) -> tuple[tuple[int, int], Collective | None]:
         """One exchange. Returns the earliest and the latest need, and the collective that all issue next."""
         if self._failure is not None:  # the program has caught it inside the block
-            raise self._failure[0](self._failure[1])
+            raise self._failure()
         request, carries, sync, forward, room = need << _NEED_SHIFT, 0, True, False, 0
         if wanted is not None:
             room = self._require_room(wanted)
@@ -170,7 +172,7 @@ class Joined(Lockstep):
         needs, is_unanimous = (first >> _NEED_SHIFT, last >> _NEED_SHIFT), (first, low) == (last, high)
         self._is_unanimous &= is_unanimous
         if needs[0] == Need.FAIL and need is not Need.FAIL:
-            raise self._hear_of_failures(None)
+            raise self._hear_of_failures(None)()
         # A prefetch happens only if all ask for it.
         if needs[0] not in (Need.FORWARD, Need.BACKWARD) and not (needs[0] == Need.PREFETCH and is_unanimous):
             return needs, None
@@ -333,10 +335,10 @@ class Joined(Lockstep):
             self.channel.hang_up(f"Rank {dist.get_rank()} could not recover inside join(): {second}")
             raise
         self._negotiate(Need.FAIL, None)
-        shared = self._hear_of_failures(getattr(error, _REPORT, ""))
+        failure = self._hear_of_failures(getattr(error, _REPORT, ""))
         self._discard()
         if isinstance(error, torch.OutOfMemoryError):
-            raise shared from error
+            raise failure() from error
 
     def _let_go(self, error: Exception) -> None:
         """Free what this rank can, so that it has room to serve what it has agreed to."""
@@ -365,19 +367,19 @@ class Joined(Lockstep):
         for runtime in self.runtimes():
             runtime.reducer.shed()
 
-    def _hear_of_failures(self, own: str | None) -> HSDPError:
+    def _hear_of_failures(self, own: str | None) -> Callable[[], HSDPError]:
         """All ranks call this together. `own` is None if this one has not failed, and else its report."""
         mine = [] if own is None else [(not own, dist.get_rank(), own)]
         failures = self.channel.reduce(Topic.INSIDE_JOIN, mine, _first_few)
         ranks, report = [rank for _, rank, _ in failures], own or failures[0][2]
-        self._failure = HSDPError, _raised_on(ranks)
+        self._failure = partial(HSDPError, _raised_on(ranks))
         if report:
             also = f" Ranks {rank_list(ranks)} failed." if len(ranks) > 1 else ""
             remedy = "The block's gradients were discarded. Call zero_grad(), and skip or split the batch."
-            self._failure = OutOfMemoryError, f"{report}{also} {remedy}"
+            self._failure = partial(OutOfMemoryError, f"{report}{also} {remedy}")
         self._forecast.end_block(False, False)
         self._is_unanimous, self._left_run = True, False
-        return self._failure[0](self._failure[1])
+        return self._failure
 
     def _discard(self) -> None:
         for runtime in self.runtimes():

@@ -1,5 +1,6 @@
 """One rank runs out of memory inside `join()`, and all ranks go on."""
 
+import gc
 import itertools
 import os
 from contextlib import contextmanager, nullcontext
@@ -148,6 +149,7 @@ def test_a_batch_that_does_not_fit_on_one_rank_can_be_split():
     model, batch = hsdp(Net(depth=2), make_mesh()), data(0, rows=4096 if dist.get_rank() else 8)
     torch.npu.reset_peak_memory_stats()
     expected = gradients_of(model, [batch])
+    gc.disable()  # a failed attempt's memory must be free as soon as its error is
     capacity = 0.8 * torch.npu.max_memory_allocated() if dist.get_rank() else inf
     with patch.object(timeline.state, "capacity", capacity):
         for parts in (1, 2, 4):
