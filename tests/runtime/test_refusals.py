@@ -332,3 +332,17 @@ def test_an_optimizer_of_an_old_bitsandbytes_is_refused_before_it_steps(mocker):
     with pytest.raises(HSDPError, match=r"bitsandbytes, SGD8bit .*swap=True"):
         eight_bit(model.parameters(), lr=1.0).step()
     torch.testing.assert_close([param.full_tensor() for param in model.parameters()], before)
+
+
+@on_ranks(1)
+def test_wrong_arguments_of_clipping_are_refused():
+    model = hsdp(Net(), make_mesh())
+    params = list(model.parameters())
+    for arguments, message in [
+        ((params, "x"), "max_norm >= 0"),
+        ((params, 1.0, -2), "norm_type > 0"),
+        ((model, 1.0), "takes tensors"),
+        ((model.named_parameters(), 1.0), "takes tensors"),
+    ]:
+        with pytest.raises(HSDPError, match=message):
+            clip_grad_norm_(*arguments)
