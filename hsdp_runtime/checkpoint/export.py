@@ -49,7 +49,8 @@ def save_pretrained(
     modules = [ModelTensors(module, "save_pretrained()") for module in ranks.modules]
     names = [plain_name(name) for each in modules for name, _ in each.model.named_parameters()]
     stages = StageNames(ranks, (), names)
-    with ExitStack() as stack:
+    # No rank returns or raises before the draft is removed: torchrun would kill the rank that removes it.
+    with ranks.fail_together(), ExitStack() as stack:
         with ranks.fail_together():
             stages.require_unique()
             target, name = Path(folder).expanduser(), None
@@ -63,15 +64,13 @@ def save_pretrained(
             for tensors, part in zip(modules, own, strict=True):
                 _export(tensors, draft / part)
         parts = sorted(draft / part for stage in ranks.distinct(own) for part in stage)
-        with ranks.fail_together():
-            if ranks.is_coordinator:
-                for part in parts:
-                    _require_visible(part)
-                whole, *others = parts
-                if others:
-                    join_exports(parts, whole := draft / "joined")
-                _publish(whole, target)
-                stack.close()
+        if ranks.is_coordinator:
+            for part in parts:
+                _require_visible(part)
+            whole, *others = parts
+            if others:
+                join_exports(parts, whole := draft / "joined")
+            _publish(whole, target)
 
 
 def _export(tensors: ModelTensors, folder: Path) -> None:
