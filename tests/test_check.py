@@ -111,6 +111,7 @@ def test_four_ranks_try_a_replicated_and_sharded_mesh(monkeypatch):
     assert "standard collectives" in output
 
 
+@pytest.mark.slow
 def test_it_runs_without_a_launcher():
     status, output = run_python("-m", "hsdp_runtime", "check", "--only", "ad")
     assert status == 0, output
@@ -161,6 +162,7 @@ def test_gradients_of_the_wrong_scale_are_noticed(feature, scale, mocker):
     assert "'embed.weight' is off by" in output
 
 
+@pytest.mark.slow
 def test_the_virtual_npu_gives_its_modelled_rates():
     status, output = run_torchrun(2, "-m", "hsdp_runtime", "check", "--only", "all-to-all", virtual_npu=True)
     assert (status, failures(output)) == (0, {}), output

@@ -2,8 +2,10 @@
 
 import re
 
+import pytest
 from launch import run_python, run_torchrun
 
+pytestmark = pytest.mark.slow
 SCRIPT = "benchmarks/device.py"
 
 

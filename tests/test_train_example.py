@@ -9,6 +9,7 @@ from hsdp_runtime import has_native_copies
 SCRIPT = ROOT / "examples" / "train.py"
 
 
+@pytest.mark.slow
 def test_it_learns_a_users_text_with_the_example_config(tmp_path):
     text = tmp_path / "my book.txt"
     text.write_text("It was the best of times, it was the worst of times. " * 4)

@@ -102,6 +102,7 @@ def save_and_die(path, scratch, world, victim, deadly_call):
     return [{1: "saved", 2: "raised", 3: "killed"}[outcome] for outcome in outcomes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world", "victim"), [(2, 0), (5, 3)])
 def test_a_rank_is_killed_at_every_point_of_a_save(tmp_path, world, victim):
     path, versions = tmp_path / "checkpoint", []

@@ -45,6 +45,7 @@ def train_with_fp32_copies(model, optimizer_class, options):
     return mains
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [2, 3])
 @pytest.mark.parametrize("name", MAIN_CASES)
 def test_every_option_matches_unsharded_training(name, world):

@@ -49,6 +49,7 @@ def averaged_by_hand(state, dtype, micro_batches):
     return gradients(plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "shape", "level", "options"),
     [

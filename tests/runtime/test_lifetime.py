@@ -25,6 +25,7 @@ def live_bytes():
     return torch.npu.memory_allocated() if rank_device() == "npu" else size
 
 
+@pytest.mark.slow
 @on_ranks(2, limit=300)
 def test_memory_and_objects_stay_flat_over_500_steps():
     def explode(grad):

@@ -12,6 +12,7 @@ def test_on_two_ranks(loop, collectives):
     compare(loop, make_mesh())
 
 
+@pytest.mark.slow
 @every_loop
 @on_ranks(4, backend_timeout=30, device="npu")
 def test_on_the_virtual_npu_with_replicas(loop):

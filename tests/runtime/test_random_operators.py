@@ -45,6 +45,7 @@ def program(seed, t):
     return seen, snapshot(params), model(own).detach()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "device", "share"),
     [

@@ -138,6 +138,7 @@ def backward(draw, loss):
     total.backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "npu"])
 @pytest.mark.parametrize("start", range(0, PROGRAMS, BATCH))
 def test_random_programs(start, device, monkeypatch):

@@ -71,6 +71,7 @@ def measured_step(build):
     return max(first, second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 def test_a_unit_with_its_own_checkpoint_is_gathered_twice_and_reduced_once(wrap):
     class Inside(Heavy):

@@ -333,6 +333,7 @@ def unequal_numbers_of_micro_batches(t):
     return t.fit(model, backward)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loop", "level"), [(a_compiled_step, 3), (unequal_numbers_of_micro_batches, 1)])
 @on_ranks(2, backend_timeout=60)
 def test_habits_at_one_level(loop, level):
@@ -377,7 +378,11 @@ HABITS = [
 ]
 
 
-@pytest.mark.parametrize(("device", "levels"), [("cpu", [1, 2, 3]), ("npu", [3])], ids=["cpu", "npu"])
+@pytest.mark.parametrize(
+    ("device", "levels"),
+    [("cpu", [1, 2, 3]), pytest.param("npu", [3], marks=pytest.mark.slow)],
+    ids=["cpu", "npu"],
+)
 @pytest.mark.parametrize("loop", HABITS)
 def test_habits_give_the_unsharded_result(loop, device, levels):
     run_ranks(lambda: compare(loop, make_mesh(), levels, atol=1e-5), backend_timeout=30, device=device)
