@@ -40,7 +40,8 @@ def costs(folder):
 
 
 @pytest.mark.slow
-def test_the_cost_to_a_rank_does_not_grow_with_the_job(tmp_path):
+def test_the_cost_to_a_rank_does_not_grow_with_the_job(tmp_path, monkeypatch):
+    monkeypatch.setenv("HSDP_STANDARD_COLLECTIVES", "1")  # the CPU shortcut has sockets for the weights
     worst = {}
     for world in (4, 8, 16, 32):
         found = run_ranks(lambda world=world: costs(tmp_path / str(world)), world, limit=600)
