@@ -30,8 +30,8 @@ def _best_seconds(site: Site, work: Callable[[], object]) -> float:
 
 
 def _ranks(site: Site) -> Outcome:
-    width, dtype = (256, torch.float32) if site.device.type == "cpu" else (4096, torch.float16)
-    matrix = torch.ones(width, width, dtype=dtype, device=site.device)
+    width = 256 if site.device.type == "cpu" else 2048
+    matrix = torch.ones(width, width, dtype=torch.float32, device=site.device)
     seconds = site.channel.share(_best_seconds(site, lambda: matrix @ matrix))
     rates = {_name(site, rank): 2 * width**3 / each / 1e12 for rank, each in enumerate(seconds)}
     summary, warnings = _judge(rates, "TFLOP/s")

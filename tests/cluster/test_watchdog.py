@@ -15,6 +15,7 @@ from ranks import host_messages, on_ranks, run_ranks, vanish
 from training import Net, compare, data, loss_of, make_mesh
 
 from hsdp_runtime import HSDPError, hsdp
+from hsdp_runtime.model import topologies_in
 
 PREFIX = "hsdp_runtime watchdog: "
 
@@ -145,15 +146,15 @@ def test_a_device_that_has_not_finished_is_reported_though_its_host_has(errors, 
 
     def train():
         errors.watch()
-        model, recorded = hsdp(Net(), make_mesh()), []
-        record, stuck_from = torch.npu.Event.record, 1 if dist.get_rank() == 1 else 2
+        model = hsdp(Net(), make_mesh())
+        waits = topologies_in(model)[0].channel.device_waits
+        stuck_from = len(waits) + (1 if dist.get_rank() == 1 else 2)
 
         def synchronize(event):
-            if event in recorded[stuck_from:]:
+            if event in [each for _, _, each in waits][stuck_from:]:
                 time.sleep(1000)
 
-        with patch.object(torch.npu.Event, "record", lambda *args: recorded.append(args[0]) or record(*args)):
-            model(data(0))
+        model(data(0))
         if dist.get_rank() == 1 and "died" in fault:
             vanish()
         with patch.object(torch.npu.Event, "synchronize", synchronize):

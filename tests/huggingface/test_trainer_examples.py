@@ -20,9 +20,11 @@ def losses(script, *arguments, world=2, device="cpu"):
         as_if_launched()
         sys.argv = [script, *map(str, arguments)]
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            runpy.run_path(str(ROOT / "examples" / script))
+            # torch may deadlock when it frees a DDP model whose process group has been destroyed.
+            kept.append(runpy.run_path(str(ROOT / "examples" / script)))
         return output.getvalue()
 
+    kept = []
     output = run_ranks(on_rank, world, device=device)[0]
     assert f"{world} x {device}" in output
     return [float(loss) for loss in re.findall(r"(?:  loss |'loss': '?)([\d.]+)", output)]

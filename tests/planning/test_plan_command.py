@@ -53,7 +53,7 @@ def train_first_choice(settings, answer, file, capacity):
 @pytest.mark.parametrize(
     ("options", "saves_with"),
     [
-        ("--memory 1700MiB --seq-len 4096", "activation_checkpoint"),
+        ("--memory 1000MiB --seq-len 4096", "activation_checkpoint"),
         ("--memory 500MiB --seq-len 256 --devices 16 --micro-batches 4", "keep_gathered"),
         ("--memory 320MiB --seq-len 256", "cpu_offload"),
     ],
