@@ -18,12 +18,14 @@ from .binding.weights import UnitBinding
 from .comm.accelerator import BufferPool
 from .comm.host import HostChannel
 from .comm.mesh import Topology, default_mesh
+from .compat.dtensor_subclass import honour_dispatch
 from .errors import HSDPError
 from .optim.guard import guard_optimizers
 from .options import Options, ShardLevel, parse_shard_level
 from .params.checks import ranks_of
 from .params.group import in_group_order
 from .params.param import ShardedParam, find_sharded, local_part
+from .params.tensor import ShardedTensor
 from .plan import Plan, UnitPlan
 from .recompute import ActivationCheckpointConfig, plan_checkpointing
 from .scheduler.coordinator import coordinator_of
@@ -89,6 +91,7 @@ def hsdp(
     }
 
     checkpointing.apply(agree=coordinator_of(topology.channel).maximum)
+    honour_dispatch(ShardedTensor)
     _shard(plan, on_meta, meshes, options)
     module.__class__ = sharded_class(cast(type, type(module)))
     guard_optimizers()

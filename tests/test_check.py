@@ -305,7 +305,7 @@ def test_an_overflow_that_only_one_rank_sees_is_noticed(mocker):
 @pytest.mark.parametrize("only", ["rate of each", "level 3, fp"])
 def test_it_passes_on_the_virtual_npu(only):
     status, output = run_torchrun(
-        3, "-m", "hsdp_runtime", "check", "--only", only, virtual_npu=True, limit=600
+        3, "-m", "hsdp_runtime", "check", "--only", only, "--timeout", 500, virtual_npu=True, limit=600
     )
     assert (status, failures(output)) == (0, {}), output
     assert "Slow:" not in output

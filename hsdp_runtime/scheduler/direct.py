@@ -27,7 +27,8 @@ class _Probe(torch.autograd.Function):
 
 def route_direct_gradient(param: ShardedParam) -> None:
     """Call while a graph holds the parameter's node. The hook lasts as long as that node does."""
-    node: Any = _Probe.apply(param.param).grad_fn.next_functions[0][0]
+    probe = _Probe.apply(param.param)  # in older releases of torch, its node is gone as soon as it is
+    node: Any = probe.grad_fn.next_functions[0][0]
     if _ROUTED not in node.metadata:
         node.metadata[_ROUTED] = True
         node.register_prehook(partial(_receive, ref(param)))
