@@ -4,6 +4,7 @@ Accelerate offers no hook for that, so these look at who is calling. Neither imp
 """
 
 import inspect
+import sys
 from typing import Any
 
 from ..errors import HSDPError
@@ -15,8 +16,7 @@ class RefusesPreparation:
     """Takes the place of the flag that `Accelerator.prepare_model` reads before it wraps a model in DDP."""
 
     def __get__(self, model: Any, owner: Any = None) -> bool:
-        here = inspect.currentframe()
-        caller = here.f_back if here else None
+        caller = sys._getframe().f_back
         if caller and caller.f_globals.get("__name__") == "accelerate.accelerator":
             names = caller.f_locals
             if names.get("evaluation_mode") is False and names["self"].num_processes > 1:

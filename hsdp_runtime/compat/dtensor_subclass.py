@@ -6,7 +6,7 @@ dispatcher's custom handlers. So the first step notes the tensor's class, and th
 of our own. Stock DTensors keep their rules.
 """
 
-import inspect
+import sys
 import threading
 from contextlib import suppress
 from functools import cache
@@ -80,8 +80,8 @@ class _Noticing:
 def _handlers(dispatcher: Any) -> dict[Any, Any]:
     is_ours, _fetched.is_new = _fetched.is_new, False
     # Python code that names the attribute, as `loss_parallel` does, means torch's own table.
-    if is_ours and (here := inspect.currentframe()) and here.f_back:
-        is_ours = _HANDLERS not in here.f_back.f_code.co_names
+    if is_ours and (caller := sys._getframe().f_back):
+        is_ours = _HANDLERS not in caller.f_code.co_names
     return _our_handlers if is_ours else vars(dispatcher)[_HANDLERS]
 
 

@@ -204,6 +204,7 @@ def test_offload_leaves_the_device_empty_and_wastes_little_pinned_memory():
 
 
 @pytest.mark.parametrize(("ranks", "divisor"), [(2, 2), (64, 8), (1024, 32)])
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older fake backends hand back nothing")
 def test_fp16_messages_are_divided_by_the_root_of_the_mesh_size(ranks, divisor, monkeypatch):
     """The fake backend hands back this rank's own row, so the result shows what the message kept."""
     monkeypatch.setenv("HSDP_STANDARD_COLLECTIVES", "1")

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import os
 import weakref
 from contextlib import nullcontext
@@ -12,11 +13,13 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import loss_parallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from training import make_mesh
 
+from hsdp_runtime import hsdp
 from hsdp_runtime.comm.host import host_channel
 from hsdp_runtime.comm.mesh import Topology
 from hsdp_runtime.compat import autograd, distributed, modules, tensors
@@ -177,3 +180,18 @@ def test_internal_work_is_hidden_from_modes():
     with torch.inference_mode(), FlopCounterMode(display=False) as counter:
         result = work(None)
     assert counter.get_total_flops() == 0 and not result.is_inference()
+
+
+@on_ranks(2)
+def test_stock_dtensors_keep_their_own_rules_beside_ours():
+    """In torch 2.10 both kinds pass through one dispatcher."""
+    mesh = make_mesh()
+    weight = hsdp(torch.nn.Linear(4, 4), mesh).weight.detach()
+    stock = distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)])
+    assert type(stock + weight) is type(weight) and type(stock + 1) is DTensor
+    assert weight.sum().placements[0].is_replicate() and stock.sum().placements[0].is_partial()
+    logits = distribute_tensor(torch.zeros(2, 4), mesh, [Shard(1)])
+    weight.clone()
+    with loss_parallel():
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor([0, 3]))
+    assert loss.full_tensor().item() == pytest.approx(math.log(4))
