@@ -53,7 +53,7 @@ def _needs_detour() -> bool:
 
     class Probe(DTensor):
         @classmethod
-        def __torch_dispatch__(cls, *_: Any) -> bool:  # type: ignore[override]
+        def __torch_dispatch__(cls, *_: Any) -> bool:
             return False
 
     local = torch.empty(0, device="cpu")
