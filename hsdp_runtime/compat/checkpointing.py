@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
@@ -100,7 +100,7 @@ class FunctionMode(TorchFunctionMode):
     """Has `run(function, args, kwargs)` carry out each call of a torch function outside compiled code.
 
     torch does not show custom autograd Functions to a mode. `run_custom(kind, apply, *args)`, if given,
-    carries those out. For that, their `apply` is wrapped for as long as such a mode is active.
+    carries those out. For that, they are intercepted for as long as such a mode is active.
     """
 
     _lock = threading.Lock()
@@ -129,22 +129,52 @@ class FunctionMode(TorchFunctionMode):
 
     @staticmethod
     def _count_wrapping(change: int) -> None:
-        # `Function.apply` calls `super().apply`. Wrapping that one also covers `fused = Fused.apply`.
         with FunctionMode._lock:
             FunctionMode._wrapping += change
+            owner, name, replacement = _INTERCEPTION
             if FunctionMode._wrapping:
-                _SingleLevelFunction.apply = classmethod(_apply_custom_function)  # type: ignore[attr-defined]
+                setattr(owner, name, replacement)
             else:
-                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+                delattr(owner, name)
+
+
+def _through_modes(kind: Any, call: Callable[..., Any]) -> Callable[..., Any]:
+    for mode in _get_current_function_mode_stack():
+        if isinstance(mode, FunctionMode) and mode.run_custom is not None:
+            call = partial(mode.run_custom, kind, call)
+    return call
 
 
 @never_compile
 def _apply_custom_function(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    apply = super(_SingleLevelFunction, kind).apply
-    for mode in _get_current_function_mode_stack():
-        if isinstance(mode, FunctionMode) and mode.run_custom is not None:
-            apply = partial(mode.run_custom, kind, apply)
-    return apply(*args, **kwargs)
+    return _through_modes(kind, super(_SingleLevelFunction, kind).apply)(*args, **kwargs)
+
+
+@never_compile
+def _wrap_next_forward(context: Any) -> None:
+    """`apply` makes the context and then fetches `forward`, which is replaced for that one call."""
+    kind = context._forward_cls
+    forward, own = kind.forward, vars(kind).get("forward")
+
+    @wraps(forward)
+    @never_compile
+    def once(*args: Any, **kwargs: Any) -> Any:
+        if own is not None:
+            kind.forward = own
+        elif "forward" in vars(kind):
+            del kind.forward
+        return _through_modes(kind, forward)(*args, **kwargs)
+
+    kind.forward = staticmethod(once)
+
+
+# Both ways also cover `fused = Fused.apply`. Up to torch 2.13, `Function.apply` calls `super().apply`. Later
+# it is native code, whose first step that Python can see is making the context.
+_INTERCEPTION: tuple[type, str, Any] = (
+    (_SingleLevelFunction, "apply", classmethod(_apply_custom_function))
+    if isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    else (BackwardCFunction, "__init__", _wrap_next_forward)
+)
 
 
 def is_tracing() -> bool:
