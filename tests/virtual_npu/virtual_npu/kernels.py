@@ -209,5 +209,7 @@ def register():
         composites.register(device)
         device.impl("scaled_dot_product_attention", attention.choose, "AutogradPrivateUse1")
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.AutogradPrivateUse1):  # torch 2.9
+        others.fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
     for name in HALVED_BY_AUTOCAST:
         device.impl(name, partial(halve, getattr(aten, name).default), "AutocastPrivateUse1")
