@@ -271,6 +271,7 @@ def test_misuse_of_a_collective_in_flight_is_caught(mistake, complaint):
             held["work"].wait()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 hides which reduction was asked for")
 @on_two_npus
 def test_what_hccl_refuses_is_refused():
     rank, four, released = dist.get_rank(), ones(4), ones(4)
