@@ -267,6 +267,7 @@ def test_compiled_blocks_share_one_graph_that_recomputes(mode):
     assert saved_elements(model) < saved_elements(plain) * 0.7
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="the compiler of torch 2.9 raises")
 @pytest.mark.parametrize("mode", ["full", "selective"])
 def test_compiled_submodules_are_not_compiled_again_for_the_replay(mode):
     torch.compiler.reset()
@@ -278,6 +279,7 @@ def test_compiled_submodules_are_not_compiled_again_for_the_replay(mode):
     assert backend.frame_count == 1 and all(recomputes(model))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="the compiler of torch 2.9 raises")
 @pytest.mark.parametrize("mode", ["swap", "auto"])
 def test_blocks_that_measure_or_swap_are_compiled_inside_their_checkpoint(mode):
     torch.compiler.reset()
