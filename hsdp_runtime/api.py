@@ -137,10 +137,11 @@ def _shard(
     for module, name in plan.names.items():
         if (wrapper := wrapper_of(module)) and wrapper.is_member:
             earlier.setdefault(wrapper.binding.scheduler, []).append(name)
+    all_ranks = ranks_of(topology.mesh)
     for scheduler, names in earlier.items():
         scheduler.move_to(runtime, "+".join(names))
         for param in scheduler.unit.params:
-            if ranks_of(topology.mesh) - ranks_of(param.spec.mesh):
+            if all_ranks - ranks_of(param.spec.mesh):
                 param.wider_topology = topology
     planned_params = (param for unit in plan.units for param in unit.params)
     runtime.pool.pinned.expect(

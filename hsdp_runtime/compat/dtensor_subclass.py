@@ -34,8 +34,9 @@ _fetched = _Fetched()
 
 def honour_dispatch(subclass: type[DTensor]) -> None:
     """Call before making tensors of `subclass` or its subclasses. It covers the operators known by then."""
-    if not _needs_detour():
+    if not _torch_ignores_subclasses():
         return
+    _add_second_table()
     for kind in (subclass, *subclass.__subclasses__()):
         if isinstance(method := vars(kind).get("__torch_dispatch__"), classmethod):
             kind.__torch_dispatch__ = _Noticing(method)  # type: ignore[assignment]
@@ -48,9 +49,7 @@ def honour_dispatch(subclass: type[DTensor]) -> None:
 
 
 @cache
-def _needs_detour() -> bool:
-    """If it does, this also gives the dispatcher its second table."""
-
+def _torch_ignores_subclasses() -> bool:
     class Probe(DTensor):
         @classmethod
         def __torch_dispatch__(cls, *_: Any) -> bool:
@@ -59,12 +58,14 @@ def _needs_detour() -> bool:
     local = torch.empty(0, device="cpu")
     spec = make_spec(None, (), local.shape, local.dtype)  # type: ignore[arg-type]
     probe = DTensor.__new__(Probe, local, spec, requires_grad=False)
-    if not torch.ops.aten.is_same_size.default(probe, probe):
-        return False
+    return torch.ops.aten.is_same_size.default(probe, probe)
+
+
+@cache
+def _add_second_table() -> None:
     kind = type(DTensor._op_dispatcher)
     table = property(_handlers, lambda self, value: vars(self).update({_HANDLERS: value}))
     DTensor._op_dispatcher.__class__ = type(kind.__name__, (kind,), {_HANDLERS: table})
-    return True
 
 
 class _Noticing:

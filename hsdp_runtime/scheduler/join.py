@@ -212,7 +212,8 @@ class Joined(Lockstep):
     def _require_room(self, collective: Collective) -> int:
         """A rank must serve what it has agreed to, even after it has run out of memory. Returns the bytes."""
         nbytes = memory.bytes_to_serve(self._scheduler(collective.unit_id).unit, collective.trainable)
-        memory.require_room(self._units() if nbytes else [], nbytes)
+        if nbytes:
+            memory.require_room(self._units(), nbytes)
         return nbytes
 
     def _units(self) -> list[Unit]:

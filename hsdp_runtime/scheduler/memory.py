@@ -24,11 +24,10 @@ def bytes_to_serve(unit: Unit, trainable: Trainable | None) -> int:
 @internal()
 def require_room(units: Sequence[Unit], nbytes: int) -> None:
     """Raise the device's own error unless `nbytes` would fit once the units had let go of all they can."""
-    if nbytes:
-        # Autograd may hold the weights of a unit that stays unsharded.
-        weights = sum(unit.unsharded_bytes for unit in units if unit.traits.reshards_after_forward)
-        if (missing := nbytes - weights - _gradient_bytes(units)) > 0:
-            units[0].pool.accelerator.empty(missing, torch.uint8)
+    # Autograd may hold the weights of a unit that stays unsharded.
+    weights = sum(unit.unsharded_bytes for unit in units if unit.traits.reshards_after_forward)
+    if (missing := nbytes - weights - _gradient_bytes(units)) > 0:
+        units[0].pool.accelerator.empty(missing, torch.uint8)
 
 
 def account(units: Sequence[Unit]) -> str:
