@@ -104,7 +104,9 @@ def test_swapped_tensors_leave_the_device():
         loss.backward()
         return alive
 
-    kept = alive_after_forward(apply_activation_checkpointing(Decoder(8).npu(), "full"))
+    # It stays alive, or the garbage collector might free it while the next model is measured.
+    unswapped = apply_activation_checkpointing(Decoder(8).npu(), "full")
+    kept = alive_after_forward(unswapped)
     model = apply_activation_checkpointing(Decoder(8).npu(), INPUTS)
     swapped = alive_after_forward(model)
     assert kept - swapped == 7 * 2 * 8 * 16 * 4 and held(model) == 0
