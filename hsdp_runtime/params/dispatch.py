@@ -105,7 +105,7 @@ def _elementwise(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
 
     result = op(*mapped(convert, args), **mapped(convert, kwargs))
     if not written:
-        return mapped(partial(laid_out_as, lead), result)
+        return mapped(partial(laid_out_as, lead, memory_format=kwargs.get("memory_format")), result)
     for tensor in written:
         if isinstance(tensor, ShardedTensor):
             tensor.origin.written = True
@@ -323,10 +323,11 @@ def _view(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
 def _factory(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Tensor:
     source, size, *rest = args
     if is_sharded(source) and source.shape == torch.Size(size):
+        local = local_of(source)
         if facts.name != "new_empty_strided":
-            return laid_out_as(source, op(local_of(source), local_of(source).shape, *rest, **kwargs))
+            return laid_out_as(source, op(local, local.shape, *rest, **kwargs), torch.contiguous_format)
         if tuple(rest[0]) == spec_with(spec_of(source), source.dtype).stride:
-            return laid_out_as(source, aten.new_empty(local_of(source), local_of(source).shape, **kwargs))
+            return laid_out_as(source, aten.new_empty(local, local.shape, **kwargs), torch.contiguous_format)
     made = op(local_of(source), size, *rest, **kwargs)
     return made if is_own(source) else replicated(made, source)
 

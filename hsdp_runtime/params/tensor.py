@@ -49,7 +49,7 @@ class Origin:
 
 
 class ShardedTensor(DTensor):
-    """Unless it is a view, its local tensor is contiguous."""
+    """It has the strides that the whole tensor would have. Parameters and gradients are contiguous."""
 
     __slots__ = ("origin",)
     origin: Origin

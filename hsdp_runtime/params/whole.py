@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from ..comm.collectives import Transfer
 from ..compat.autograd import current_node
 from ..compat.checkpointing import Operator
-from ..compat.tensors import base_of, local_of, repoint, spec_of
+from ..compat.tensors import base_of, local_of, make_spec, repoint, spec_of
 from ..errors import HSDPError
 from . import placement
 from .operators import Facts, Kind, mapped, tensors_among
@@ -68,8 +68,21 @@ def replicated(whole: Tensor, source: ShardedTensor, is_complete: bool = True) -
     return ShardedTensor.wrap(whole, replicated_spec(spec_of(source), whole), origin)
 
 
-def laid_out_as(lead: ShardedTensor, local: Tensor) -> ShardedTensor:
-    return ShardedTensor.wrap(local.contiguous(), spec_with(spec_of(lead), local.dtype), lead.origin.derived)
+def laid_out_as(
+    lead: ShardedTensor, local: Tensor, memory_format: torch.memory_format | None = None
+) -> ShardedTensor:
+    """A result that is sharded as `lead` is, with the strides that `empty_like` would give the whole."""
+    spec = spec_of(lead)
+    keeps_order = memory_format in (None, torch.preserve_format)
+    if lead.is_contiguous() if keeps_order else memory_format is torch.contiguous_format:
+        return ShardedTensor.wrap(local.contiguous(), spec_with(spec, local.dtype), lead.origin.derived)
+    outline = torch.empty_strided(lead.shape, lead.stride(), device="meta")
+    strides = torch.empty_like(outline, memory_format=memory_format).stride()
+    order = sorted(range(lead.dim()), key=lambda dim: -strides[dim])
+    dense = torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device)
+    local = local if local.stride() == dense.stride() else dense.copy_(local)
+    spec = make_spec(spec.mesh, spec.placements, spec.shape, local.dtype, strides)
+    return ShardedTensor.wrap(local, spec, lead.origin.derived)
 
 
 def all_ranks_came(tensor: ShardedTensor, what: str, must: bool, may_do_without: bool) -> bool:
@@ -200,7 +213,8 @@ def on_whole(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
         if id(output) in originals or mixes:
             return originals.get(id(output), output)
         if facts.kind is Kind.RANDOM and is_sharded(source) and output.shape == source.shape:
-            tensor = laid_out_as(source, part_of(output, spec_of(source)).clone())
+            part = part_of(output, spec_of(source)).clone()
+            tensor = laid_out_as(source, part, torch.contiguous_format if output.is_contiguous() else None)
         else:
             tensor = replicated(output, source, wholes.is_complete)
         if matches:

@@ -364,7 +364,22 @@ def temporaries_made_from_weights(t):
     return t.fit(model, backward)
 
 
+def results_keep_their_strides(t):
+    model = t.shard(nn.Conv2d(3, 5, 2))
+    weight, seen = model.weight.detach(), []
+    for view in (weight.transpose(0, 3), weight.transpose(1, 2)[:, 1], weight.flatten(1).T[::2]):
+        results = [view * 2, view.clone(), view.half(), torch.zeros_like(view), view.new_ones(view.shape)]
+        results += [view.contiguous(), *torch._foreach_neg([view]), torch.rand_like(view).mul_(0)]
+        seen += [(result.stride(), full(result), full(result[1:, 1].neg())) for result in results]
+    doubled = weight.transpose(0, 3) * 2
+    doubled.transpose(0, 3).flatten()[7:40].zero_()  # a view only if the product is transposed too
+    last = weight.contiguous(memory_format=torch.channels_last)
+    model.weight.data = last * 2
+    return seen, full(doubled), last.stride(), full(last.permute(0, 2, 3, 1).view(5, -1)), full(model.weight)
+
+
 HABITS = [
+    results_keep_their_strides,
     temporaries_made_from_weights,
     swapping_in_an_average,
     flattening_all_weights,
