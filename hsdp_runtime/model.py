@@ -162,3 +162,4 @@ def weights_changed(params: Iterable[torch.Tensor]) -> None:
         runtime.called_directly.clear()
     for scheduler in schedulers:  # now, while the device is busy with the step, and not before a gather
         scheduler.unit.notice_edits()
+        scheduler.runtime.refresh_views(scheduler.unit)

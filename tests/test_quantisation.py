@@ -383,3 +383,15 @@ def test_qlora_with_transformers_and_peft(family, source, tmp_path):
         assert_close(peft.PeftModel.from_pretrained(whole, tmp_path / "adapter")(tokens).logits, trained)
 
     check()
+
+
+@on_ranks(2)
+def test_level_1_refuses_a_local_write_to_a_weight_with_hooks():
+    model = hsdp(sent_in_half(wraps=False), make_mesh(), 1)
+    held = model.weight.detach().to_local().data
+    with model.no_sync():
+        for step in range(2):
+            model(batch(step)).sum().backward()
+        held.mul_(2)
+        with pytest.raises(HSDPError, match="'weight' was written through to_local"):
+            model(batch(2))

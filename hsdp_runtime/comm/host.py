@@ -38,6 +38,7 @@ class Topic(IntEnum):
     ENDING_BACKWARD = 3
     INSIDE_JOIN = 4
     STARTING_A_FORWARD = 5
+    ENDING_BACKWARD_WITH_A_LOSS_TERM_ON_WEIGHTS = 6
 
 
 _DOING = {topic: topic.name.lower().replace("_", " ") for topic in Topic}

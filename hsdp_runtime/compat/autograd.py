@@ -82,9 +82,13 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def running_node_number() -> int | None:
     node = current_node()
-    return None if node is None else node._sequence_nr()
+    return None if node is None else number_of(node)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -96,6 +96,15 @@ class ParamGroup:
         for param, offset in zip(self.params, self.layout.offsets, strict=True):
             param.move_into(self.shard[offset:])
 
+    @property
+    def memory(self) -> list[tuple[Tensor, int]]:
+        """The memory of the shards, and how many of our tensors refer to each piece."""
+        return (
+            [(each.local, 1) for each in self.params]
+            if self.shard is None
+            else [(self.shard, 1 + len(self.params))]
+        )
+
     # From shards to weights
 
     def _flat_copy(self, pool: BufferPool) -> Tensor:
@@ -158,6 +167,10 @@ class ParamGroup:
     def lend(self, buffer: Tensor) -> None:
         """Let go of an unsharded buffer. Whoever has a view of a weight keeps its bytes."""
         self._lent = ref(buffer.untyped_storage())
+
+    @property
+    def is_lent(self) -> bool:
+        return self._lent is not None and self._lent() is not None
 
     def reclaim(self, buffer: Tensor) -> Tensor:
         """If views of the last buffer live on, bring them up to date and use that buffer again."""

@@ -38,6 +38,8 @@ class Origin:
         self.tag = crc32(name.encode(errors="replace"))
         #: An operator has written the tensor since the scheduler last looked.
         self.written = False
+        #: `to_local()` has been called, and its result may still be alive.
+        self.is_handed_out = False
         #: It comes from a read that not all ranks made, and so is not the whole tensor's number.
         self.is_incomplete = False
         self.derived: Origin = Origin(name, topology, param, False) if is_param else self
@@ -138,10 +140,13 @@ class ShardedTensor(DTensor):
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         if self.shard_number is not None and not (self.requires_grad and torch.is_grad_enabled()):
             return self.shard_number
-        Origin.exposures += self.origin.is_param
         local = super().to_local(grad_placements=grad_placements)
         self.expect_gradient()
-        return local
+        if not self.origin.is_param:
+            return local
+        Origin.exposures, self.origin.is_handed_out = Origin.exposures + 1, True
+        # An alias counts as a user of the memory for as long as the program holds it.
+        return local.detach() if local is local_of(self) else local
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         result = DTensor.redistribute(self._materialised(), *args, **kwargs)

@@ -9,14 +9,15 @@ from typing import Any
 from weakref import ref
 
 import torch
-from torch.autograd.function import BackwardCFunction
 
 from ..compat import autograd
 from ..compat.autograd import backward_id, backward_serves_all_leaves
 from ..errors import HSDPError
-from ..params.hooks import run_gradient_hooks, shield_hooks
 from ..params.param import ShardedParam
+from .arguments import reuse_arguments
 from .coordinator import Coordinator
+from .direct import DirectGradient, finish_direct_gradients
+from .hooks import run_hooks_of_call, shield_hooks
 from .reducer import Reducer
 from .residency import Phase, ResidencyManager, Unit
 
@@ -91,8 +92,7 @@ class Backward:
         self.open_calls: dict[Call, int] = {}
         self._on_close: dict[Call, Callable[[], None]] = {}
         self._must_reduce: set[Unit] = set()
-        #: The units whose parameters got gradients from outside their calls.
-        self._used_directly: set[Unit] = set()
+        self._direct: list[DirectGradient] = []
         self._trains = False
         self._running: set[int] = set()
         # The engine drops its callbacks when a backward fails, which is how a failure shows here.
@@ -112,7 +112,7 @@ class Backward:
                 self._visit_idle_calls(-1)
                 self._running.clear()  # a nested one may have failed
                 self._close(list(self.open_calls))
-                self._reduce_direct_gradients()
+                self._finish_direct_gradients()
                 self._finish()
             else:
                 self._running.discard(task)
@@ -213,17 +213,15 @@ class Backward:
         if call in self._on_close:
             self._on_close.pop(call)()
 
-    def receive_directly(self, unit: Unit, param: ShardedParam, grad: torch.Tensor) -> None:
-        """Take this rank's gradient of a loss term that was computed on the parameter itself."""
+    def receive_directly(self, gradient: DirectGradient) -> None:
+        """Keep the gradient of a loss term that was computed on the parameter itself."""
         self.enter()
-        self._used_directly.add(unit)
-        self.reducer.receive(unit, {param: param.unsharded_part(grad).to(param.topology.device)})
+        self._direct.append(gradient)
 
-    def _reduce_direct_gradients(self) -> None:
-        units, self._used_directly = self._used_directly, set()
-        for unit in sorted(units, key=lambda unit: -unit.id):
+    def _finish_direct_gradients(self) -> None:
+        direct, self._direct, mode = self._direct, [], self._coordinator.mode
+        if direct and finish_direct_gradients(direct, self.reducer, mode, self._residency.sync):
             self._trains = True
-            self.reducer.reduce(unit, self._residency.sync)
 
     def _finish(self) -> None:
         self._outermost, residency, reducer = None, self._residency, self.reducer
@@ -246,8 +244,7 @@ class Backward:
         for call in list(self.open_calls):
             call.unit.arrived.clear()
             self._forget(call)
-        while self._used_directly:
-            self._used_directly.pop().arrived.clear()
+        self._direct.clear()
         self._running.clear()
         self._must_reduce.clear()
         self.awaited.clear()
@@ -271,8 +268,8 @@ class Backward:
         elif any(trainable):
             state = (self, call, list(compress(unit.params, trainable)), tuple(compress(weights, trainable)))
             PostBackwardFunction.apply(state, *compress(unit.shards, trainable))  # returns the same objects
-            if call.phase is Phase.REPLAY:
-                _reuse_arguments(unit, weights)
+            if call.phase is Phase.REPLAY and (call.borrowed or not autograd.enclosing_saved_tensor_hooks()):
+                reuse_arguments(unit, weights)
         if unit.is_parallel:
             return [param.as_parallel(weight) for param, weight in zip(unit.params, weights, strict=True)]
         return weights
@@ -294,6 +291,8 @@ class PostBackwardFunction(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         ctx.progress, ctx.call, ctx.params, weights = state
         ctx.weights = list(map(ref, weights))
+        ctx.ran_in, ctx.lost = (), None  # the ids of backwards, and a note from `reuse_arguments`
+        ctx.call.unit.nodes[ctx] = None
         ctx.set_materialize_grads(False)
         return weights
 
@@ -306,11 +305,14 @@ class PostBackwardFunction(torch.autograd.Function):
             for param, (node, _) in zip(ctx.params, ctx.next_functions, strict=True):
                 if not _is_wanted(param, node):
                     arrived.pop(param, None)
+        ctx.ran_in += (backward_id(),)
+        if ctx.lost:
+            ctx.lost.require_gradients(grads)
         progress.open(call)
         if any(map(autograd.gradient_hooks, shards)) or any(map(autograd.accumulation_hooks, shards)):
             for shard in shards:
                 shield_hooks(shard)
-            arrived = {param: run_gradient_hooks(param, grad) for param, grad in arrived.items()}
+            arrived = run_hooks_of_call(ctx, arrived, call.unit.nodes)
         progress.reducer.receive(call.unit, arrived)
         progress.close(call)
         return (None,) * (1 + len(grads))
@@ -324,17 +326,3 @@ def _is_wanted(param: ShardedParam, node: torch.autograd.graph.Node) -> bool:
             "exists only as an average over ranks. Use loss.backward(inputs=...) and read .grad."
         )
     return wanted
-
-
-def _reuse_arguments(unit: Unit, weights: list[torch.Tensor]) -> None:
-    """A hand-written checkpoint takes the weights as arguments, and wants the gradients of those."""
-    replaying = autograd.current_node()
-    if isinstance(replaying, BackwardCFunction):
-        for node, position in replaying.next_functions:
-            call = getattr(node, "call", None)
-            if (
-                isinstance(call, Call)
-                and call.unit is unit
-                and (weight := node.weights[position]()) is not None
-            ):
-                weights[unit.params.index(node.params[position])] = weight

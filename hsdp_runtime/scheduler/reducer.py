@@ -19,14 +19,15 @@ from ..compat.autograd import accumulation_hooks, internal
 from ..errors import HSDPError
 from ..options import ShardLevel
 from ..params.group import Gradients
-from ..params.hooks import run_accumulation_hooks
 from ..params.param import ShardedParam
 from ..params.pending import Placeholders
 from ..params.reduction import Reduction, Stage
 from .coordinator import Coordinator, Trainable
+from .hooks import run_accumulation_hooks
 from .residency import Unit
 
 _requires_grad = attrgetter("requires_grad")
+_is_lent = attrgetter("is_lent")
 
 
 class Reducer:
@@ -36,6 +37,9 @@ class Reducer:
         self._coordinator, self._pool, self._stream = coordinator, pool, pool.accelerator.reduce_stream
         #: The units with gradients that are not in `.grad` yet.
         self.pending: dict[Unit, None] = {}
+        #: The units of whose weights some rank had a view when their gradients were last finished. It changes
+        #: only there, so that it stays equal on ranks that run different numbers of forwards.
+        self.viewed: dict[Unit, None] = {}
         self.placeholders = Placeholders()
         self._channels: dict[HostChannel, None] = {coordinator.channel: None}
         self._offloaded: WeakSet[Unit] = WeakSet()
@@ -198,13 +202,17 @@ class Reducer:
         """Check on the host that the ranks did the same, and learn which parameters any of them used."""
         used, problem = {}, None
         for channel in self._channels:
-            units = (unit for unit in self.pending if unit.coordinator.channel is channel)
+            units = [unit for unit in self.pending if unit.coordinator.channel is channel]
+            viewed = [any(map(_is_lent, unit.groups)) for unit in units]
             mine = [each for unit in units for group in unit.groups for each in group.reductions if each.held]
+            produced = [param in each.produced for each in mine for param in each.params]
             try:
-                flags = iter(channel.compare_logs([p in each.produced for each in mine for p in each.params]))
+                flags = iter(channel.compare_logs([*viewed, *produced]))
             except HSDPError as error:
                 problem = error
             else:
+                for unit, is_viewed in zip(units, flags, strict=False):
+                    self.viewed.setdefault(unit) if is_viewed else self.viewed.pop(unit, None)
                 used.update({each: list(islice(flags, len(each.params))) for each in mine})
         if problem is not None:
             self._abandon()

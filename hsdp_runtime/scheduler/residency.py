@@ -1,12 +1,14 @@
 """Units, and which of them are unsharded. Anyone may ask for a unit at any time; asking twice is free."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 from operator import attrgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.autograd.graph import increment_version
@@ -14,9 +16,9 @@ from torch.autograd.graph import increment_version
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import GATHER, Traffic
 from ..compat.autograd import internal
-from ..compat.tensors import version_of
+from ..compat.tensors import storage_id, storage_users, version_of
 from ..errors import HSDPError
-from ..options import Options
+from ..options import Options, ShardLevel
 from ..params.group import Allocate, Gather, ParamGroup, make_groups
 from ..params.param import ShardedParam
 from ..params.tensor import Origin
@@ -24,6 +26,7 @@ from .coordinator import Coordinator, Lockstep
 
 UNIT_ID_BITS = 38
 _is_written = attrgetter("written")
+_is_handed_out = attrgetter("is_handed_out")
 
 
 class Phase(IntEnum):
@@ -88,11 +91,15 @@ class Unit:
         self.full_precision: list[torch.Tensor] = []
         #: The gradients that autograd has delivered since the unit's last reduction.
         self.arrived: dict[ShardedParam, torch.Tensor] = {}
+        #: The `PostBackwardFunction` nodes of its calls that some graph still holds, oldest first.
+        self.nodes: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
         self._incoming: list[Gather] = []
         # A device's allocator caches by itself, and a pool of units that stay unsharded would never shrink.
         self._pools_weights = traits.reshards_after_forward and not pool.accelerator.asynchronous
         self._is_initialised = False
         self._stamp: list[int] = []
+        #: At level 1, what was last gathered of the weights that do not show their shards' values.
+        self._hooked_shards: dict[ShardedParam, torch.Tensor] = {}
         self._copies_made = 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
@@ -122,11 +129,7 @@ class Unit:
         self.find_memory()
 
     def find_memory(self) -> None:
-        self._memory = [
-            tensor
-            for group in self.groups
-            for tensor in ([param.local for param in group.params] if group.shard is None else [group.shard])
-        ]
+        self._memory = [tensor for group in self.groups for tensor, _ in group.memory]
 
     def notice_edits(self) -> bool:
         """Whether an operator wrote a shard since the last call. Graphs that saved it will then raise."""
@@ -153,19 +156,33 @@ class Unit:
     def require_current_weights(self) -> None:
         """Compare this rank's rows of the unsharded weights with its shards."""
         for param, weight in zip(self.params, self.weights(self.buffers, as_stored=True), strict=True):
-            if param.encoding.has_hooks:  # the weight no longer shows the shard's values
-                is_current = self._stamp[1:] == [*map(version_of, self._memory)]
-            else:
-                rows = weight[param.rows].contiguous()
-                is_current = torch.equal(
-                    *(x.view(-1).view(torch.uint8) for x in (rows, param.local.to(rows)))
-                )
-            if not is_current:
+            rows = self._hooked_shards[param] if param.encoding.has_hooks else weight[param.rows].contiguous()
+            if not torch.equal(*(x.view(-1).view(torch.uint8) for x in (rows, param.local.to(rows)))):
                 raise HSDPError(
                     f"'{param.name}' was written through to_local() inside a level-1 accumulation, where the "
                     "other ranks cannot learn of it. Write the parameter itself, on every rank."
                 )
+        self._take_stamp()
+
+    def _take_stamp(self) -> None:
         self._stamp = [Origin.exposures, *map(version_of, self._memory)]
+        # A kernel may write a local tensor that the program holds, and move no counter.
+        if any(map(_is_handed_out, self._origins)) and self._has_other_users():
+            self._stamp = []
+
+    def _has_other_users(self) -> bool:
+        """Whether tensors other than ours share the shards' memory. Offloaded units share blocks of it."""
+        units = [each.unit for each in self.coordinator.schedulers.values()] if self.is_offloaded else [self]
+        ours = Counter[torch.UntypedStorage]()
+        for tensor, count in (each for unit in units for group in unit.groups for each in group.memory):
+            ours[tensor.untyped_storage()] += count
+        # The storage object is one more user.
+        found = any(
+            storage_users(storage_id(each)) > ours[each.untyped_storage()] + 1 for each in self._memory
+        )
+        for origin in () if found else self._origins:
+            origin.is_handed_out = False
+        return found
 
     def weights(self, buffers: Sequence[torch.Tensor], as_stored: bool = False) -> list[torch.Tensor]:
         """The unsharded value of each of `params`."""
@@ -205,7 +222,11 @@ class Unit:
     def start_gather(self) -> None:
         if self.residency is not Residency.SHARDED:
             self.reshard()
-        self._stamp = [Origin.exposures, *map(version_of, self._memory)]
+        self._take_stamp()
+        if self.is_encoded and self.options.level == ShardLevel.SHARD_OPT:
+            self._hooked_shards = {
+                each: each.local.clone() for each in self.params if each.encoding.has_hooks
+            }
         self._incoming, self.residency = self._start(self._allocate), Residency.GATHERING
 
     @internal("unpack")
@@ -251,7 +272,7 @@ class Unit:
         buffers, gathers, self.buffers, self._incoming = self.buffers, self._incoming, [], []
         if self.residency is Residency.FULL_PRECISION:
             return
-        self.residency = Residency.SHARDED
+        self.residency, self._hooked_shards = Residency.SHARDED, {}
         if gathers:
             self._discard(gathers)
         for group, buffer in zip(self.groups, buffers, strict=False):

@@ -152,6 +152,13 @@ class Runtime:
             self.residency.revalidate(mode)
         else:
             self.residency.invalidate()
+        for other in self.reducer.viewed:
+            self.refresh_views(other)
+
+    def refresh_views(self, unit: Unit) -> None:
+        """A view that the program has kept may be read before its unit runs, and must show new weights."""
+        if unit in self.reducer.viewed:
+            self.residency.unshard(unit, Phase.FORWARD)
 
     def _tail(self) -> list[Unit]:
         """The units that backward starts with."""

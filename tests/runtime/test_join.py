@@ -1,6 +1,7 @@
 """What `join()` costs. tests/runtime/loops/joined.py checks what it computes."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -61,3 +62,20 @@ def test_replicas_average_while_backward_goes_on():
         device.mark("end of backward")
     kinds = [entry.label or entry.kind for entry in device.trace if entry.action in ("issue", "mark")]
     assert kinds[: kinds.index("end of backward")].count("all_reduce") == 4
+
+
+@on_ranks(2, backend_timeout=20)
+def test_ranks_agree_on_kept_views_after_one_ran_no_forward():
+    def loop(t):
+        views = []
+        model = t.net(run=each(lambda layer, x: views.append(layer.expand.weight.detach()) or layer(x)))
+
+        def backward(step):
+            with model.join() if t.sharded else nullcontext(), torch.no_grad():
+                if dist.get_rank() == 0:
+                    model(data(step + 9))
+            loss_of(model(data(step))).backward()
+
+        return t.fit(model, backward)
+
+    compare(loop, make_mesh())

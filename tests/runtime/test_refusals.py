@@ -13,7 +13,7 @@ from ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.utils.checkpoint import checkpoint
-from training import Layer, Net, data, gradients, loss_of, make_mesh, sgd, weights
+from training import Layer, Net, compare, data, gradients, loss_of, make_mesh, sgd, weights
 
 from hsdp_runtime import HSDPError, HSDPModule, clip_grad_norm_, hsdp
 
@@ -346,3 +346,32 @@ def test_wrong_arguments_of_clipping_are_refused():
     ]:
         with pytest.raises(HSDPError, match=message):
             clip_grad_norm_(*arguments)
+
+
+def hand_written_checkpoint_that_saves_its_weights(t):
+    class Replaying(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, run, *tensors):
+            ctx.run = run
+            ctx.save_for_backward(*tensors)
+            return run(tensors[0])
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, *params = ctx.saved_tensors
+            with torch.enable_grad():
+                y = ctx.run(x := x.detach().requires_grad_())
+            return None, *torch.autograd.grad(y, (x, *params), grad, allow_unused=True)
+
+    class Diffusing(Layer):
+        def forward(self, x):
+            return x + Replaying.apply(self.branch, x, *self.parameters())
+
+    return t.fit(t.net(Diffusing))
+
+
+@on_ranks(2)
+def test_a_replay_that_cannot_reach_its_saved_weights_is_refused():
+    compare(hand_written_checkpoint_that_saves_its_weights, make_mesh(), [1, 2])
+    with pytest.raises(HSDPError, match=r"Replaying runs a part of 'layers\.2' again.*attribute of ctx"):
+        compare(hand_written_checkpoint_that_saves_its_weights, make_mesh(), [3])

@@ -281,6 +281,41 @@ def a_write_through_to_local_on_one_rank(t):
     return t.fit(model, backward)
 
 
+def a_raw_write_to_a_local_tensor_taken_earlier(t):
+    model = t.shard(Net(), keep_gathered="1GiB")
+    weight = model.layers[0].expand.weight.detach()
+
+    def backward(step):
+        held = (weight.to_local() if t.sharded else weight).data  # `.data` has a version counter of its own
+        with t.no_sync(model):
+            loss_of(model(data(step + 9))).backward()
+        held.mul_(0.5)
+        del held
+        loss_of(model(data(step))).backward()
+
+    return t.fit(model, backward)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@on_ranks(2, device="npu")
+def test_only_a_local_tensor_that_is_still_held_costs_a_gather(offload):
+    compare(a_raw_write_to_a_local_tensor_taken_earlier, make_mesh(), [2, 3], cpu_offload=offload)
+    model = hsdp(Net(), make_mesh(), 2, cpu_offload=offload)
+
+    def gathers_in_a_step():
+        before = stats(model).units["layers.0"].gathers
+        with model.no_sync():
+            loss_of(model(data(0))).backward()
+        loss_of(model(data(1))).backward()
+        return stats(model).units["layers.0"].gathers - before
+
+    with torch.no_grad():
+        held = [param.to_local() for param in model.parameters()]
+    assert gathers_in_a_step() == 2
+    held.clear()
+    assert gathers_in_a_step() == 1
+
+
 def converting_after_sharding(t):
     model = t.net()
     optimizer, params = sgd(model), list(model.parameters())
@@ -340,14 +375,28 @@ def test_habits_at_one_level(loop, level):
     compare(loop, make_mesh(), [level])
 
 
+@pytest.mark.parametrize("taken_earlier", [False, True])
 @on_ranks(2)
-def test_a_local_write_that_level_1_cannot_pass_on_is_refused():
+def test_a_local_write_that_level_1_cannot_pass_on_is_refused(taken_earlier):
     model = hsdp(Net(), make_mesh(), 1)
+    held = model.last.weight.data.to_local() if taken_earlier else None
     with model.no_sync():
         loss_of(model(data(0))).backward()
-        model.last.weight.data.to_local().data.mul_(2)
+        (held if taken_earlier else model.last.weight.data.to_local()).data.mul_(2)
         with pytest.raises(HSDPError, match=r"'last\.weight' was written through to_local"):
             model(data(1))
+
+
+@on_ranks(2, backend_timeout=20)
+def test_a_hook_on_one_rank_sees_a_penalty_whole():
+    def loop(t):
+        model, seen = t.net(), []
+        if dist.get_rank() == 0:
+            model.last.weight.register_hook(seen.append)
+        penalties = lambda: sum(param.square().sum() for param in model.parameters()) / 20  # noqa: E731
+        return t.fit(model, lambda step: (loss_of(model(data(step))) + penalties()).backward()), seen[-1:]
+
+    compare(loop, make_mesh())
 
 
 def temporaries_made_from_weights(t):

@@ -92,6 +92,35 @@ def view_of_a_weight_cached_once(t):
 
 
 @loop
+def cached_view_read_before_its_unit_runs(t):
+    views = []
+
+    def run(layers, x):
+        views.extend([] if views else [layers[2].expand.weight.detach()[:WIDTH]])
+        return layers[2](layers[1](layers[0](x @ views[0].clone())))
+
+    return t.fit(t.net(run=run))
+
+
+@loop
+def cached_view_read_between_steps(t):
+    views = []
+
+    class Caching(Layer):
+        def forward(self, x):
+            views.append(self.expand.weight.detach()[:WIDTH])
+            return super().forward(x)
+
+    model = t.net(Caching)
+
+    def backward(step):
+        x = data(step)
+        loss_of(model(x @ views[0].clone().to(x) if views else x)).backward()
+
+    return t.fit(model, backward)
+
+
+@loop
 def weights_kept_by_a_custom_function(t):
     class Product(torch.autograd.Function):
         @staticmethod
@@ -128,7 +157,29 @@ def hand_written_checkpoint_with_weights_as_arguments(t):
         def forward(self, x):
             return x + Replaying.apply(self.branch, x, *self.parameters())
 
-    return t.fit(t.net(Diffusing))
+    class InPieces(Layer):
+        def forward(self, x):
+            for piece in self.children():
+                x = Replaying.apply(piece, x, *piece.parameters())
+            return x
+
+    class Nested(InPieces):
+        def forward(self, x):
+            return checkpoint(lambda x: InPieces.forward(self, x).tanh(), x, use_reentrant=False)
+
+    twice = each(lambda layer, x: layer(layer(x)))
+    return [t.fit(t.net(layer, twice)) for layer in (Diffusing, InPieces, Nested)]
+
+
+@loop
+def reentrant_checkpoint_with_a_weight_as_argument(t):
+    class Scaling(Layer):
+        def forward(self, x):
+            return checkpoint(
+                lambda x, scale: self.branch(x) * scale, x, self.norm.weight, use_reentrant=True
+            )
+
+    return t.fit(t.net(Scaling))
 
 
 @loop
@@ -166,6 +217,44 @@ def user_hooks_on_parameters(t):
     )
     model.last.bias.register_post_accumulate_grad_hook(lambda param: calls.append(param.grad is not None))
     return t.fit(model) | {"calls": torch.tensor(calls)}
+
+
+def clamped(model, calls):
+    for name, param in model.named_parameters():
+        param.register_hook(lambda grad, name=name: calls.append(name) or grad.clamp_(-0.02, 0.02))
+    return model
+
+
+@loop
+def parameter_hooks_see_the_sum_over_all_calls(t):
+    def run(layers, x):
+        for layer in (*layers, layers[0], layers[0]):
+            x = layer(x)
+        return checkpoint(layers[1], x, use_reentrant=False) @ layers[2].expand.weight[:WIDTH]
+
+    calls = []
+    model = clamped(t.net(run=run), calls)
+
+    def backward(step):
+        unused = model(data(step + 20))
+        loss = loss_of(model(data(step)) - model(data(step + 9)))
+        with t.no_sync(model):
+            loss.backward(retain_graph=True)
+        (loss + loss_of(unused) if step else loss).backward()
+
+    return t.fit(model, backward) | {"calls": torch.tensor(len(calls))}
+
+
+@loop
+def parameter_hooks_see_loss_terms_on_the_parameter(t):
+    model = clamped(t.net(), [])
+
+    def backward(step):
+        early = model.first.weight.square().sum() / 20
+        loss = loss_of(model(data(step)) @ model.last.weight)
+        (early + loss + sum(param.square().sum() for param in model.layers.parameters()) / 20).backward()
+
+    return t.fit(model, backward)
 
 
 @loop
