@@ -25,7 +25,7 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 backward_serves_all_leaves: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 #: The node that the running backward is in.
 current_node: Callable[[], Any] = torch._C._current_autograd_node
-#: Autograd numbers its nodes in the order in which it makes them.
+#: Autograd numbers its nodes in the order in which it makes them. Each thread counts by itself.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks

@@ -39,8 +39,10 @@ def reuse_arguments(unit: Unit, weights: list[torch.Tensor]) -> None:
     replaying = autograd.current_node()
     # A non-reentrant checkpoint, which replays under hooks, may lie around hand-written ones.
     if autograd.enclosing_saved_tensor_hooks() is not None:
+        # Each thread numbers its nodes apart, so the numbers cannot rule out this backward's own replays.
+        earlier = (node for node in unit.nodes if node.call.replayed_in < autograd.backward_id())
         number = autograd.running_node_number() or 0
-        originals = [node for node in unit.nodes if autograd.number_of(node) < number][-1:]
+        originals = [node for node in earlier if autograd.number_of(node) < number][-1:]
     elif isinstance(replaying, BackwardCFunction):
         edges = [
             (node, at) for node, at in replaying.next_functions if node is not None and node in unit.nodes

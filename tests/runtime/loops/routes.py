@@ -167,8 +167,13 @@ def hand_written_checkpoint_with_weights_as_arguments(t):
         def forward(self, x):
             return checkpoint(lambda x: InPieces.forward(self, x).tanh(), x, use_reentrant=False)
 
+    # A device replays on a thread of its own, which numbers its nodes apart. In a long run it falls behind.
+    for _ in range(20_000):
+        torch.ones(1, device="cpu", requires_grad=True).neg()
     twice = each(lambda layer, x: layer(layer(x)))
-    return [t.fit(t.net(layer, twice)) for layer in (Diffusing, InPieces, Nested)]
+    replayed = each(lambda layer, x: checkpoint(lambda x: layer(layer(x)), x, use_reentrant=True))
+    cases = [(Diffusing, twice), (InPieces, twice), (Nested, twice), (Nested, replayed)]
+    return [t.fit(t.net(*case)) for case in cases]
 
 
 @loop
