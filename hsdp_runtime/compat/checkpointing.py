@@ -1,24 +1,24 @@
 """The private torch APIs that activation checkpointing needs."""
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import partial, wraps
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch._C._dynamo import eval_frame
-from torch._dynamo import convert_frame
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
-    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
     is_traceable_wrapper_subclass,
 )
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+from .modules import CALL, COMPILED_CALL, CONVERT
 
 Operator = torch._ops.OpOverload
 OperatorFamily = torch._ops.OpOverloadPacket
@@ -31,10 +31,15 @@ Leaf = TypeVar("Leaf")
 call_with_side_effects = _disable_side_effect_safety_checks_for_current_subtracer
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
-hidden_from_modes = _disable_current_modes
 _count_modes = torch._C._len_torch_dispatch_stack
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 _VERSIONING = torch._C.DispatchKey.ADInplaceOrView
+_TORCH_CHECKPOINT_MODES = _CachingTorchDispatchMode, _CachedTorchDispatchMode
+#: The attributes of a module that belong to torch or to this package. The last two list an RNN's weights.
+MODULE_INTERNALS = frozenset(
+    {*vars(torch.nn.Module()), CALL, COMPILED_CALL, CONVERT, "__call__", "forward"}
+    | {"_flat_weights", "_flat_weight_refs"}
+) - {"training"}
 
 
 def never_compile(function: Function) -> Function:
@@ -44,15 +49,12 @@ def never_compile(function: Function) -> Function:
     return function
 
 
-def has_compiled() -> bool:
-    """Whether `torch.compile` has compiled anything in this process."""
-    return convert_frame.FRAME_COUNTER > 0
-
-
 class OperatorMode(TorchDispatchMode, ABC):
     """Passes to `run` each operator that works on real, plain tensors."""
 
     supports_higher_order_operators = True
+    #: Whether the mode counts operators, so that a replay finds what forward saved.
+    is_checkpoint = False
     _bypassed = False
 
     @classmethod
@@ -97,17 +99,10 @@ class OperatorMode(TorchDispatchMode, ABC):
 
 
 class FunctionMode(TorchFunctionMode):
-    """Has `run(function, args, kwargs)` carry out each call of a torch function outside compiled code.
+    """Has `run(function, args, kwargs)` carry out each call of a torch function outside compiled code."""
 
-    torch does not show custom autograd Functions to a mode. `run_custom(kind, apply, *args)`, if given,
-    carries those out. For that, they are intercepted for as long as such a mode is active.
-    """
-
-    _lock = threading.Lock()
-    _wrapping = 0
-
-    def __init__(self, run: Callable[..., Any], run_custom: Callable[..., Any] | None = None) -> None:
-        self.run, self.run_custom = run, run_custom
+    def __init__(self, run: Callable[..., Any]) -> None:
+        self.run = run
 
     @never_compile
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -117,64 +112,40 @@ class FunctionMode(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         return self.run(function, args, kwargs or {})
 
-    def __enter__(self) -> "FunctionMode":
-        if self.run_custom is not None:
-            self._count_wrapping(+1)
-        return super().__enter__()
 
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        if self.run_custom is not None:
-            self._count_wrapping(-1)
-
-    @staticmethod
-    def _count_wrapping(change: int) -> None:
-        with FunctionMode._lock:
-            FunctionMode._wrapping += change
-            owner, name, replacement = _INTERCEPTION
-            if FunctionMode._wrapping:
-                setattr(owner, name, replacement)
-            else:
-                delattr(owner, name)
-
-
-def _through_modes(kind: Any, call: Callable[..., Any]) -> Callable[..., Any]:
-    for mode in _get_current_function_mode_stack():
-        if isinstance(mode, FunctionMode) and mode.run_custom is not None:
-            call = partial(mode.run_custom, kind, call)
-    return call
+@contextmanager
+def hidden_from_checkpoints() -> Iterator[None]:
+    """Keep selective checkpoints from counting operators as the model's. Other modes still see them."""
+    stack = _get_current_dispatch_mode_stack() if _count_modes() else []
+    others = [
+        mode
+        for mode in stack
+        if not (getattr(mode, "is_checkpoint", False) or isinstance(mode, _TORCH_CHECKPOINT_MODES))
+    ]
+    if len(others) == len(stack):
+        yield
+        return
+    _replace_modes(others)
+    try:
+        yield
+    finally:
+        _replace_modes(stack)
 
 
-@never_compile
-def _apply_custom_function(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _through_modes(kind, super(_SingleLevelFunction, kind).apply)(*args, **kwargs)
+def _replace_modes(modes: list[Any]) -> None:
+    while _count_modes():
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
 
 
-@never_compile
-def _wrap_next_forward(context: Any) -> None:
-    """`apply` makes the context and then fetches `forward`, which is replaced for that one call."""
-    kind = context._forward_cls
-    forward, own = kind.forward, vars(kind).get("forward")
-
-    @wraps(forward)
-    @never_compile
-    def once(*args: Any, **kwargs: Any) -> Any:
-        if own is not None:
-            kind.forward = own
-        elif "forward" in vars(kind):
-            del kind.forward
-        return _through_modes(kind, forward)(*args, **kwargs)
-
-    kind.forward = staticmethod(once)
-
-
-# Both ways also cover `fused = Fused.apply`. Up to torch 2.13, `Function.apply` calls `super().apply`. Later
-# it is native code, whose first step that Python can see is making the context.
-_INTERCEPTION: tuple[type, str, Any] = (
-    (_SingleLevelFunction, "apply", classmethod(_apply_custom_function))
-    if isinstance(vars(torch.autograd.Function)["apply"], classmethod)
-    else (BackwardCFunction, "__init__", _wrap_next_forward)
-)
+def structure_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """The tables of a module's children, forward hooks and parameters, unless a unit owns the parameters."""
+    hooks = module._forward_pre_hooks, module._forward_hooks
+    tables: list[dict[Any, Any]] = [module._modules, *hooks]
+    if any(hooks):
+        tables += module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs
+    return [*tables, module._parameters] if type(module._parameters) is dict else tables
 
 
 def is_tracing() -> bool:
@@ -221,12 +192,6 @@ def alias(tensor: torch.Tensor) -> torch.Tensor:
     """`detach()` that shares the tensor's version, even when called from an `OperatorMode`."""
     with torch._C._SetExcludeDispatchKeyGuard(_VERSIONING, False):
         return tensor.detach()
-
-
-def unseen_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A clone that an enclosing selective checkpoint does not take for one of the model's."""
-    with hidden_from_modes():
-        return tensor.detach().clone()
 
 
 def is_weight(tensor: torch.Tensor) -> bool:
@@ -289,8 +254,8 @@ def wait_for_work(boxed: Any) -> None:
         work.wait()
 
 
-def finished_work() -> Any:
+def finished_work(outputs: Sequence[torch.Tensor] = ()) -> Any:
     """A handle like that of a `c10d` operator, with nothing to wait for."""
     future: torch.futures.Future[Any] = torch.futures.Future()
-    future.set_result([])
+    future.set_result(list(outputs))
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]

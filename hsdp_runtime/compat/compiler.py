@@ -1,8 +1,6 @@
 """Which frames `torch.compile` looks at."""
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -42,11 +40,3 @@ def call_with_compiler(compiler: Compiler, function: Callable[..., Any], /, *arg
 def is_compiled(function: object) -> bool:
     """Whether `function` came from `torch.compile`."""
     return hasattr(function, "_torchdynamo_orig_callable")
-
-
-def in_generated_code() -> bool:
-    """Whether code that Inductor wrote is running. Its kernels overwrite tensors without telling torch."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith("torch._inductor."):
-        frame = frame.f_back
-    return frame is not None

@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from ..compat.autograd import SavedTensorHooks, enclosing_saved_tensor_hooks
-from ..compat.checkpointing import FunctionMode, has_compiled, is_weight, never_compile, storages, tensors_in
+from ..compat.checkpointing import Arguments, FunctionMode, Keywords, never_compile, storages, tensors_in
 from ..compat.compiler import Compiler, is_compiled
 from .hooks import Packed, SavedTensors
 from .layer import Layer
@@ -76,22 +76,25 @@ class CheckpointedCall(LayerCall):
     def run(self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layer, self.compiler = self.layer, compiler
         self.hooks = enclosing_saved_tensor_hooks()
-        self.snapshot = Snapshot(layer.module, layer.write_history, args, kwargs)
+        self.snapshot = Snapshot(
+            self.state.name,
+            layer.module,
+            layer.variables,
+            (args, kwargs),
+            self.hooks,
+            layer.config.swap_inputs,
+        )
         if self.measure or self.choice == "selective":
-            self.recorder = Recorder(layer.config.op_policy, self.snapshot.guard, self.measure)
+            self.recorder = Recorder(layer.config.op_policy, self.measure)
             self.recording = self.recorder.recording
         inputs = self.snapshot.inputs
         device = main_device(inputs or list(layer.module.parameters()))
-        shared = layer.tracker.shared(storage for tensor in inputs for storage in storages(tensor))
-        self.snapshot.saved = [
-            Saved(tensor, None if layer.config.swap_inputs and not is_weight(tensor) else self.hooks)
-            for tensor in inputs
-        ]
+        input_storages = [storage for tensor in inputs for storage in storages(tensor)]
         self.activations = ByteCounter()
         if self.measure or self.choice == "none":
-            self.activations.seen.update([*shared, *_state_storages(layer.module)])
-            for tensor in inputs if not layer.config.swap_inputs else ():
-                self.activations.seen.update(storages(tensor))
+            self.activations.seen.update(
+                [*layer.tracker.shared(input_storages), *_state_storages(layer.module)]
+            )
         layer.swapper = layer.swapper.find_upstream(inputs) if layer.may_swap else layer.swapper
         self.arguments, recomputes = (args, kwargs), self.state.recomputes
         try:
@@ -104,9 +107,11 @@ class CheckpointedCall(LayerCall):
             # too, so its results would not line up with a later replay. Recompute everything instead.
             self._drop_results()
         self.backward_done = False
-        inputs, outputs = self.snapshot.finish(), tensors_in(output)
+        self.snapshot.finish()
+        self.inputs.update(storage for storage in input_storages if storage in self.activations.seen)
+        outputs = tensors_in(output)
         if not outputs or any(tensor.requires_grad for tensor in outputs):
-            self._swap_and_count(inputs, shared, device)
+            self._swap_and_count(inputs, device)
         elif self.measure:
             self.costs = dict.fromkeys(("none", "selective", "full"), Cost(0, 0))
         if layer.may_swap:
@@ -124,24 +129,23 @@ class CheckpointedCall(LayerCall):
         if self.recording is not None:
             self.recording.results.clear()
 
-    def _swap_and_count(
-        self, inputs: list[torch.Tensor], shared: list[torch.UntypedStorage], device: torch.device
-    ) -> None:
+    def _swap_and_count(self, inputs: list[torch.Tensor], device: torch.device) -> None:
         """Start to swap tensors to the host, and count the bytes that stay on the device."""
         to_swap = self.recorder.finish(self.needed_results) if self.recorder else []
-        counter = ByteCounter(shared)
-        swapped_inputs = []
-        for tensor, saved in zip(inputs, self.snapshot.saved, strict=True):
-            # An input that an earlier layer swapped too is shared, so swapping it again would free nothing.
-            if (
-                self.layer.config.swap_inputs
-                and can_swap(tensor, device)
-                and not self.layer.swapper.was_sent(tensor)
-            ):
-                swapped_inputs.append(saved)
-            else:
-                counter.add(tensor)
-                self.inputs.update(storages(tensor))
+        staying, swapped_inputs = dict(self.snapshot.held), []
+        for tensor in inputs if self.layer.config.swap_inputs else ():
+            held = staying.get(id(tensor))
+            # An input that an earlier layer was given too will be given to the next, so it stays.
+            if held and held.original is None and not held.is_shared and can_swap(tensor, device):
+                held.withdraw(tensor)
+                swapped_inputs.append(staying.pop(id(tensor)).saved)
+        memory = [storage for held in staying.values() for storage in held.storages]
+        for tensor in inputs:
+            if (held := staying.get(id(tensor))) and held.original is not None:
+                memory += storages(tensor)
+        counter = ByteCounter(self.layer.tracker.shared(memory))
+        counter.add_storages(memory)
+        self.inputs.update(memory)
         self.input_bytes = counter.bytes
         for result in self.recording.results.values() if self.recording else ():
             for saved in result.tensors:
@@ -165,7 +169,6 @@ class CheckpointedCall(LayerCall):
         if self.arguments is None:
             return self._replay()
         (args, kwargs), self.arguments = self.arguments, None
-        mode = self.snapshot.guard.mode(self.recorder.call_function if self.recorder else None)
         hooks: AbstractContextManager[Any] = nullcontext()
         if self.saved_tensors is not None:
             checkpoint_hooks = _checkpoint_hooks()
@@ -173,8 +176,23 @@ class CheckpointedCall(LayerCall):
                 partial(self._pack, self.saved_tensors, checkpoint_hooks),
                 partial(self._unpack, self.saved_tensors, checkpoint_hooks),
             )
-        with hooks, self.recorder or nullcontext(), mode:
+        with hooks, self.recorder or nullcontext(), FunctionMode(self._call_in_forward):
             return self.layer.forward(self.compiler, args, kwargs)
+
+    def _call_in_forward(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        self.snapshot.before_call(function, args, kwargs)
+        return (
+            self.recorder.call_function(function, args, kwargs)
+            if self.recorder
+            else function(*args, **kwargs)
+        )
+
+    def _call_in_replay(
+        self, replayer: Replayer | None, function: Callable[..., Any], args: Arguments, kwargs: Keywords
+    ) -> Any:
+        output = replayer.call_function(function, args, kwargs) if replayer else function(*args, **kwargs)
+        self.snapshot.check_replayed_call(args, kwargs, output)
+        return output
 
     @never_compile  # a compiled submodule calls this hook
     def _pack(self, saved: SavedTensors, checkpoint_hooks: SavedTensorHooks, tensor: torch.Tensor) -> Packed:
@@ -210,18 +228,13 @@ class CheckpointedCall(LayerCall):
                 stack.callback(self._drop_results)
             if self.transfer is not None:
                 stack.enter_context(self.transfer.fetched_for_replay())
-            args, kwargs = stack.enter_context(self.snapshot.restored(self.state.name))
-            detach: Callable[[torch.Tensor], torch.Tensor] = torch.detach
+            args, kwargs = stack.enter_context(self.snapshot.restored())
             # Some torch functions choose other operators under a dispatch mode. Forward ran under one, so
             # the replay does too, even when there are no results to hand back.
-            if self.recording is not None:
-                replayer = stack.enter_context(Replayer(self.recording))
-                stack.enter_context(FunctionMode(replayer.call_function))
-                detach = replayer.detach
-            elif has_compiled():
-                # Forward ran under a `FunctionMode`. Without one, compiled code would be compiled again.
-                stack.enter_context(FunctionMode(lambda function, args, kwargs: function(*args, **kwargs)))
+            replayer = stack.enter_context(Replayer(self.recording)) if self.recording else None
+            stack.enter_context(FunctionMode(partial(self._call_in_replay, replayer)))
             if self.saved_tensors is not None:
+                detach = replayer.detach if replayer else torch.detach
                 pack = partial(self.saved_tensors.pack_in_replay, _checkpoint_hooks(), detach)
                 stack.enter_context(saved_tensors_hooks(pack, lambda tensor: tensor))
             self.layer.forward(self.compiler, args, kwargs)

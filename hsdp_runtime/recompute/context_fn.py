@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.utils import checkpoint as torch_checkpoint
 
-from ..compat.checkpointing import FunctionMode, is_tracing
+from ..compat.checkpointing import Arguments, FunctionMode, Keywords, is_tracing
 from .policy import FunctionPolicy, OpPolicy, check_op_policy, start_policy
+from .randomness import RandomStates
 from .selective import Recorder, Recording, Replayer
 from .swap import Swapper, Transfer
-from .writes import WriteGuard
 
 Contexts = tuple[AbstractContextManager[Any], AbstractContextManager[Any]]
 
@@ -29,9 +29,7 @@ def selective_contexts(policy: OpPolicy | None, swapper: Swapper | None = None) 
     if is_tracing():
         return _traced_contexts(policy)
     replay = _ReplayContext()
-    # One `context_fn` serves many different layers, so what a kernel did in one says nothing about another.
-    recorder = Recorder(policy, WriteGuard(history=None))
-    return _RecordContext(recorder, swapper or Swapper(shared=False), replay), replay
+    return _RecordContext(Recorder(policy), swapper or Swapper(shared=False), replay), replay
 
 
 def _traced_contexts(policy: OpPolicy | None) -> Contexts:
@@ -52,11 +50,13 @@ class _ReplayContext(ExitStack):
     """Each backward of a retained graph enters this context again, which `contextmanager` forbids."""
 
     recording: Recording
+    randomness: RandomStates
     transfer: Transfer | None = None
 
     def __enter__(self) -> "_ReplayContext":
         if self.transfer is not None:
             self.enter_context(self.transfer.fetched_for_replay())
+        self.enter_context(self.randomness.restored())
         replayer = self.enter_context(Replayer(self.recording))
         self.enter_context(FunctionMode(replayer.call_function))
         return self
@@ -69,11 +69,17 @@ class _RecordContext(ExitStack):
         replay.recording = recorder.recording
 
     def __enter__(self) -> "_RecordContext":
+        self.replay.randomness = RandomStates()
         self.callback(self._send)
         self.enter_context(self.recorder)
-        self.enter_context(self.recorder.guard.mode(self.recorder.call_function))
+        self.enter_context(FunctionMode(self._call_function))
         return self
 
+    def _call_function(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        if kwargs.get("generator") is not None:
+            self.replay.randomness.add(kwargs["generator"])
+        return self.recorder.call_function(function, args, kwargs)
+
     def _send(self) -> None:
-        self.recorder.guard.finish()
+        self.replay.randomness.finish()
         self.replay.transfer = self.swapper.send(self.recorder.finish())

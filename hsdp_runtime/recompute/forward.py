@@ -84,6 +84,8 @@ class CheckpointedForward:
     def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Under `torch.compile` the compiler saves and replays, so nothing is measured."""
         layer = self.layer
+        if not torch.compiler.is_compiling():  # the compiler has given up on this frame; see below
+            return self._eager(None, args, kwargs)
         hf_checkpoints = layer.hf_flags.is_on_inside() or layer.hf_flags.is_on_outside()
         if layer.config.mode == "off" or hf_checkpoints or has_cache(args, kwargs):
             return layer.original_forward(*args, **kwargs)
@@ -91,10 +93,14 @@ class CheckpointedForward:
         def forward(*args: Any) -> Any:
             return call_with_side_effects(lambda: layer.original_forward(*args, **kwargs))
 
-        if layer.config.mode == "full":
-            return checkpoint(forward, *args, use_reentrant=False)
-        contexts = partial(selective_contexts, layer.config.op_policy)
-        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts)
+        options: dict[str, Any] = {"use_reentrant": False}
+        if layer.config.mode == "selective":
+            options["context_fn"] = partial(selective_contexts, layer.config.op_policy)
+        # If the layer breaks the graph, the compiler would leave it to torch's checkpoint, which sets no
+        # state back. It cannot resume inside a loop, so there it gives up on the whole frame instead.
+        for _ in range(1):
+            output = checkpoint(forward, *args, **options)
+        return output
 
     @torch.compiler.disable
     def _eager(self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

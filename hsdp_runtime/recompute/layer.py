@@ -11,9 +11,9 @@ from ..compat.compiler import Compiler, call_with_compiler
 from .budget import Budget
 from .config import ActivationCheckpointConfig
 from .huggingface import GradientCheckpointingFlags
+from .namespaces import ClassVariables
 from .swap import Swapper
 from .tracker import ActivationTracker, LayerState
-from .writes import WriteHistory
 
 
 class Layer:
@@ -36,7 +36,7 @@ class Layer:
         self.tracker, self.swapper, self.budget = tracker, swapper, budget
         #: A `forward` that was set on the module itself, which takes precedence over that of its class.
         self.instance_forward: Callable[..., Any] | None = vars(module).get("forward")
-        self.write_history = WriteHistory()
+        self.variables = ClassVariables()
         self.may_swap = config.swap_inputs or callable(config.op_policy)
 
     def original_forward(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -56,7 +56,6 @@ class Traits:
         self.is_collective = _COLLECTIVE.search(name) is not None
         self.is_in_place_collective = _IN_PLACE_COLLECTIVE.fullmatch(name) is not None
         self.is_wait = name.endswith("c10d_functional::wait_tensor")
-        self.is_c10d = op.namespace == "c10d"
         self.is_mutating = is_mutating(op)
         # Attention kernels from outside torch draw numbers for dropout without carrying the tag.
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags or self.is_attention

@@ -20,32 +20,19 @@ class Saved:
     def __init__(self, tensor: torch.Tensor, hooks: SavedTensorHooks | None = None) -> None:
         hooks = None if tensor.is_inference() else hooks  # hooks do not expect inference tensors
         self.unpack = hooks[1] if hooks else None
-        self.value: Any = None
-        self.versions: list[tuple[torch.Tensor, int]] = []
-        self.modified = self.is_copy = False
-        if hooks:
-            self.value = hooks[0](tensor)
-        else:
-            self.value = self.watch(tensor)
-
-    def watch(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Count any later edit of `tensor` as an edit of the value, and return a detached alias."""
-        detached = alias(tensor)
-        self.versions.append((detached, version(detached)))
-        return detached
-
-    def use_copy(self, copy: torch.Tensor) -> None:
-        """Hold `copy` from now on, because the layer edits the tensor itself."""
-        self.value, self.unpack, self.versions, self.is_copy = copy, None, [], True
+        self.value: Any = hooks[0](tensor) if hooks else alias(tensor)
+        self._version = None if hooks else version(tensor)
 
     @property
     def intact(self) -> bool:
-        return not self.modified and all(version(tensor) == seen for tensor, seen in self.versions)
+        return self._version is None or version(self.value) == self._version
+
+    def replace(self, tensor: torch.Tensor) -> None:
+        self.value, self._version = tensor, version(tensor)
 
     def evict(self) -> None:
         """Free the device memory. The caller has copied the value to the host."""
-        self.modified = not self.intact
-        self.value, self.versions = None, []
+        self.value = self._version = None
 
     def get(self, layer: str) -> torch.Tensor:
         if not self.intact:
@@ -64,7 +51,10 @@ class ByteCounter:
         self.bytes = 0
 
     def add(self, tensor: torch.Tensor) -> None:
-        for storage in () if is_weight(tensor) else storages(tensor):
+        self.add_storages(() if is_weight(tensor) else storages(tensor))
+
+    def add_storages(self, memory: Iterable[torch.UntypedStorage]) -> None:
+        for storage in memory:
             if storage not in self.seen:
                 self.seen.add(storage)
                 self.bytes += storage.nbytes()

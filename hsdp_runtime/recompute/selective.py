@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -10,48 +10,59 @@ import torch.nn.functional as F
 
 from ..compat import checkpointing as compat
 from ..compat.checkpointing import Arguments, Keywords, Operator, OperatorMode, storages, tensors_in
-from ..compat.compiler import in_generated_code
 from ..errors import HSDPError
+from .copies import duplicate
 from .functions import NEVER_SAVED, are_plain, linear_signature
 from .operators import Traits, count_flops, left_factor, traits_of
 from .policy import CheckpointPolicy, OpPolicy, ignores_products, is_ignored, start_policy
+from .randomness import get_state, set_state
 from .saved import Saved
 from .swap import can_swap
-from .writes import WriteGuard
 
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
-_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 _LINEAR = torch.ops.aten.linear.default
 _BIAS_ADDITIONS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 
 
 class _Result:
-    """What one call of an operator returned."""
+    """A copy of what one call of an operator returned. The layer may overwrite the output itself."""
 
-    def __init__(self, traits: Traits, args: Arguments, output: Any, swap: bool) -> None:
+    def __init__(self, traits: Traits, args: Arguments, kwargs: Keywords, output: Any, swap: bool) -> None:
         self.shapes = _shapes(args)
         self.in_place = traits.is_in_place_collective
-        if self.in_place:
-            self.returns_tensors = isinstance(output, tuple)
-            compat.wait_for_work(output[-1] if self.returns_tensors else output)
-            output = [tensor.clone() for tensor in tensors_in(args[0])]
-        self.output = compat.map_leaves(Saved, torch.Tensor, output)
-        self.tensors = compat.leaves_in(self.output, Saved)
-        # A collective may still be writing its output when the layer ends, so that is never swapped.
+        self.returns_tensors = isinstance(output, tuple)
+        #: True while a functional collective may still be filling the output, which is then held as it is.
+        self.in_flight = traits.is_collective and not self.in_place
         self.swap = swap and not traits.is_collective
+        self._hold(tensors_in(args[0]) if self.in_place else output)
         # A replay skips this operator. If it is random, the replay must still advance the generator, or
         # every later dropout would draw other numbers.
-        devices = {saved.value.device for saved in self.tensors} if traits.is_random else ()
-        self.random_states = {device: _random_state(device) for device in devices}
+        generators: Iterable[Any] = {saved.value.device for saved in self.tensors} if traits.is_random else ()
+        if traits.is_random and kwargs.get("generator") is not None:
+            generators = [kwargs["generator"]]
+        self.random_states = [(generator, get_state(generator)) for generator in generators]
 
-    def replay(self, args: Arguments) -> Any:
-        for device, state in self.random_states.items():
-            _set_random_state(device, state)
+    def _hold(self, output: Any) -> None:
+        hold = Saved if self.in_flight else lambda tensor: Saved(duplicate(tensor))
+        self.output = compat.map_leaves(hold, torch.Tensor, output)
+        self.tensors = compat.leaves_in(self.output, Saved)
+
+    def land(self, waited: torch.Tensor) -> None:
+        """Copy the output of a functional collective, now that it is filled."""
+        for saved in self.tensors:
+            if _storage_ids(saved.value) == _storage_ids(waited):
+                saved.replace(duplicate(saved.value))
+
+    def replay(self, args: Arguments, is_last: bool) -> Any:
+        """The output again. The last replay may have the copy itself, unless a swap is still reading it."""
+        for generator, state in self.random_states:
+            set_state(generator, state)
         if not self.in_place:
-            return compat.map_leaves(_for_replay, Saved, self.output)
+            take = torch.detach if is_last and not self.swap else duplicate
+            return compat.map_leaves(lambda saved: take(saved.value), Saved, self.output)
         for target, saved in zip(tensors_in(args[0]), self.tensors, strict=True):
             target.copy_(saved.value)
-        return (args[0], compat.finished_work()) if self.returns_tensors else compat.finished_work()
+        return _finished(args, self.returns_tensors)
 
 
 class Recording:
@@ -71,6 +82,8 @@ class _SelectiveMode(OperatorMode):
     Every operator that reaches a dispatch mode costs a trip through Python, and one torch function often
     runs many operators. `call_function` sees each function first, and bypasses the mode where it can.
     """
+
+    is_checkpoint = True
 
     def __init__(self, recording: Recording) -> None:
         super().__init__()
@@ -97,30 +110,24 @@ class _SelectiveMode(OperatorMode):
 class Recorder(_SelectiveMode):
     """The forward side of a selective checkpoint. With `measure`, it also counts FLOPs."""
 
-    def __init__(self, policy: OpPolicy | None, guard: WriteGuard, measure: bool = False) -> None:
+    def __init__(self, policy: OpPolicy | None, measure: bool = False) -> None:
         # A policy of the user's may save any operator, and measuring must see them all.
         super().__init__(Recording(bypasses=policy is None and not measure and not ignores_products()))
-        self.policy, self.guard, self.measure = start_policy(policy), guard, measure
+        self.policy, self.measure = start_policy(policy), measure
         self.flops = self.unsaved_flops = 0
         self.communicates = False
 
     def run(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
         traits = traits_of(op)
-        if traits.is_mutating:
-            self.guard.before_write(compat.written_tensors(op, args, kwargs))
-        elif traits.is_c10d:  # their schemas do not say what they write
-            self.guard.before_write(args[0])
         output = op(*args, **kwargs)
         saved = traits.can_be_saved and self._save(traits, args, kwargs, output)
-        if op is _UNSAFE_VIEW:
-            # `matmul` returns such a view. It has a version counter of its own, so watch that too.
-            for watched in self.guard.find(output):
-                if watched.saved is not None and not watched.saved.is_copy:
-                    watched.saved.watch(output)
+        if saved and traits.is_in_place_collective:
+            # Saving has waited for the collective. A second wait may copy its output again, or raise.
+            output = _finished(args, isinstance(output, tuple))
         elif traits.is_wait:
-            for watched in self.guard.find(args):
-                watched.in_flight = False
-            self._copy_if_compiled(args)
+            for result in self.recording.results.values():
+                if result.in_flight:
+                    result.land(args[0])
         if self.measure:
             flops = count_flops(op, args, output)
             self.flops += flops
@@ -143,7 +150,7 @@ class Recorder(_SelectiveMode):
     def _record_linear(self, key: tuple[Hashable, int], args: Arguments) -> torch.Tensor:
         output = F.linear(*args)
         if self.policy.decide(_LINEAR, args, {}, output) not in _RECOMPUTE:
-            self._keep(key, _Result(traits_of(_LINEAR), args, output, swap=False))
+            self.recording.results[key] = _Result(traits_of(_LINEAR), args, {}, output, swap=False)
         return output
 
     def _save(self, traits: Traits, args: Arguments, kwargs: Keywords, output: Any) -> bool:
@@ -155,21 +162,11 @@ class Recorder(_SelectiveMode):
         # Holding an alias of an argument saves no work, and could keep a gathered weight alive.
         if traits.may_return_argument and _storage_ids(output) & _storage_ids((args, kwargs)):
             return False
-        result = _Result(traits, args, output, swap=decision is CheckpointPolicy.MUST_SWAP)
-        self._keep(key, result, in_flight=traits.is_collective)
-        if not traits.is_collective:
-            self._copy_if_compiled(output)
+        if traits.is_in_place_collective:
+            compat.wait_for_work(output[-1] if isinstance(output, tuple) else output)
+        swap = decision is CheckpointPolicy.MUST_SWAP
+        self.recording.results[key] = _Result(traits, args, kwargs, output, swap)
         return True
-
-    def _copy_if_compiled(self, outputs: Any) -> None:
-        """Compiled code reuses the memory of an output once it has read it, and the guard cannot see that."""
-        if compat.has_compiled() and in_generated_code():
-            self.guard.before_write(outputs)
-
-    def _keep(self, key: tuple[Hashable, int], result: _Result, in_flight: bool = False) -> None:
-        self.recording.results[key] = result
-        for index, saved in enumerate(() if result.in_place else result.tensors):
-            self.guard.watch((key, index), saved.value, saved, in_flight)
 
 
 class Replayer(_SelectiveMode):
@@ -178,7 +175,8 @@ class Replayer(_SelectiveMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__(recording)
         self.recorded = {id(kind.op): kind for kind, _ in recording.results if isinstance(kind, Traits)}
-        self._linear_output: Saved | None = None
+        self._is_last = not compat.backward_retains_graph()
+        self._linear_output: torch.Tensor | None = None
         self._linear_builds_graph = False
 
     def run(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
@@ -191,14 +189,15 @@ class Replayer(_SelectiveMode):
         if traits is None or not _is_counted(traits, args):
             return op(*args, **kwargs)
         result = self._find_result(self.next_key(traits), op, args)
-        return op(*args, **kwargs) if result is None else result.replay(args)
+        return op(*args, **kwargs) if result is None else result.replay(args, self._is_last)
 
     def linear(self, key: tuple[Hashable, int], args: Arguments) -> torch.Tensor:
         result = self._find_result(key, _LINEAR, args)
         if result is None:
             return self.bypass(F.linear, args, {})
         # Autograd must still see the operators, so that it saves the same tensors as in forward.
-        self._linear_output, self._linear_builds_graph = result.tensors[0], torch.is_grad_enabled()
+        self._linear_output = self.bypass(result.replay, (args, self._is_last), {})
+        self._linear_builds_graph = torch.is_grad_enabled()
         try:
             return F.linear(*args)
         finally:
@@ -208,7 +207,8 @@ class Replayer(_SelectiveMode):
         return self.bypass(torch.detach, (tensor,), {})
 
     def _find_result(self, key: tuple[Hashable, int], op: Operator, args: Arguments) -> _Result | None:
-        result = self.recording.results.get(key)
+        results = self.recording.results
+        result = results.pop(key, None) if self._is_last else results.get(key)
         if result is None or not all(saved.intact for saved in result.tensors):
             return None
         if result.shapes != _shapes(args):
@@ -219,11 +219,11 @@ class Replayer(_SelectiveMode):
         return result
 
 
-def _run_in_linear(op: Operator, args: Arguments, kwargs: Keywords, output: Saved) -> Any:
+def _run_in_linear(op: Operator, args: Arguments, kwargs: Keywords, output: torch.Tensor) -> Any:
     """Run one of the operators that `F.linear` consists of, given the output of the whole."""
     traits = traits_of(op)
     if traits.is_matrix_product:
-        return _for_replay(output).reshape(*left_factor(op, args).shape[:-1], output.value.shape[-1])
+        return output.reshape(*left_factor(op, args).shape[:-1], output.shape[-1])
     if op in _BIAS_ADDITIONS:  # the output has its bias already
         return args[0] if traits.is_mutating else args[0].detach()
     return op(*args, **kwargs)
@@ -237,9 +237,10 @@ def _is_counted(traits: Traits, args: Arguments) -> bool:
     return not (is_ignored(traits.op) or (args and getattr(args[0], "is_meta", False)))
 
 
-def _for_replay(saved: Saved) -> torch.Tensor:
-    # A copy means that the layer edits this output. Each replay repeats the edit, so it needs its own.
-    return saved.value.clone() if saved.is_copy else saved.value.detach()
+def _finished(args: Arguments, returns_tensors: bool) -> Any:
+    """What an in-place collective returns, with a handle that has nothing left to wait for."""
+    work = compat.finished_work(tensors_in(args[0]))
+    return (args[0], work) if returns_tensors else work
 
 
 def _storage_ids(tree: Any) -> set[int]:
@@ -248,16 +249,3 @@ def _storage_ids(tree: Any) -> set[int]:
 
 def _shapes(args: Arguments) -> list[torch.Size]:
     return [tensor.shape for tensor in tensors_in(args)]
-
-
-def _random_state(device: torch.device) -> torch.Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    return torch.get_device_module(device.type).get_rng_state(device)
-
-
-def _set_random_state(device: torch.device, state: torch.Tensor) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device.type).set_rng_state(state, device)

@@ -1,6 +1,6 @@
-"""The arguments and buffers that a layer started from, so that its replay can start from the same."""
+"""All that a layer started from, so that its replay starts from the same and leaves no trace."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,123 +8,126 @@ import torch
 from torch import nn
 
 from ..compat import checkpointing as compat
+from ..compat.autograd import SavedTensorHooks
 from ..compat.checkpointing import Arguments, Keywords
-from ..compat.modules import buffer_table
+from ..errors import HSDPError
+from . import copies
+from .copies import Held, is_small
+from .namespaces import ClassVariables
+from .randomness import RandomStates
 from .saved import Saved
-from .writes import Watched, WriteGuard, WriteHistory, is_small
+from .state import PythonState, Recipe
+from .weights import EditedWeights
+from .writes import exposed_tensors, written_tensors
+
+# A list that grows by a tensor in each step must not cost ever more copies. Later ones wait for a write.
+_SMALL_COPIES = 64
+_READS = {torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__float__}
 
 
 class Snapshot:
-    """The arguments and buffers of one call. The layer runs under `guard`, and then `finish` is called."""
+    """The state of one call. Each torch function of its forward passes `before_call`; then comes `finish`.
 
-    def __init__(self, module: nn.Module, history: WriteHistory, args: Arguments, kwargs: Keywords) -> None:
-        self.history, self.guard = history, WriteGuard(history)
-        leaves, self.structure = compat.flatten((args, kwargs))
-        # A tensor that is passed twice is saved once, so that `query is key` still holds in the replay.
-        tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
-        self.inputs = list(tensors.values())
-        self.places = [list(tensors).index(id(leaf)) if id(leaf) in tensors else None for leaf in leaves]
-        self.constants = [None if id(leaf) in tensors else leaf for leaf in leaves]
-        self.requires_grad = [tensor.requires_grad for tensor in self.inputs]
-        self.saved: list[Saved] = []
-        self._watched_inputs = {
-            index: self._watch(index, tensor)
-            for index, tensor in enumerate(self.inputs)
-            if not compat.is_weight(tensor)
-        }
-        self.buffers: dict[int, _Buffer] = {}
-        for path, owner in module.named_modules():
-            for name, tensor in buffer_table(owner).items():
-                if tensor is not None:
-                    if id(tensor) not in self.buffers:
-                        self.buffers[id(tensor)] = _Buffer(self._watch((path, name, owner.training), tensor))
-                    self.buffers[id(tensor)].places.append((owner, name))
+    `hooks` are the saved-tensor hooks around the layer. They get the inputs, unless those will be `swapped`.
+    """
 
-    def finish(self) -> list[torch.Tensor]:
-        """Keep the copies of what the layer edited, and return the inputs as they are now held."""
-        self.guard.finish()
-        inputs = self.inputs
-        for index, watched in self._watched_inputs.items():
-            self._keep_first_value(watched, self.saved[index])
-            if watched.copy is not None:
-                inputs[index] = watched.copy
-        for buffer in self.buffers.values():
-            self._keep_first_value(buffer.watched, buffer.saved)
-        self.inputs, self._watched_inputs = [], {}
-        return inputs
+    def __init__(
+        self,
+        name: str,
+        module: nn.Module,
+        variables: ClassVariables,
+        arguments: tuple[Arguments, Keywords],
+        hooks: SavedTensorHooks | None,
+        swapped: bool,
+    ) -> None:
+        self.name = name
+        copies.before_call(module)
+        self._randomness, self._weights = RandomStates(), EditedWeights(module)
+        self._state = PythonState(self._randomness)
+        #: By the tensor's id. One that is found twice is held once, so `query is key` holds in the replay.
+        self.held: dict[int, Held] = {}
+        self._small_copies = 0
+        #: The floats that forward gave to torch, or None once it has read one from a tensor.
+        self._numbers: set[float] | None = set()
+        leaves, self._structure = compat.flatten(arguments)
+        #: The tensors among the arguments, until `finish`.
+        self.inputs = list({id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}.values())
+        # An input may not be filled yet if the layer is given something to wait for: the handle of a
+        # collective, an event, or the output of a functional collective.
+        is_filled = not any(hasattr(type(leaf), "wait") for leaf in leaves)
+        weights = {}
+        with compat.hidden_from_checkpoints():
+            for tensor in self.inputs:
+                if compat.is_weight(tensor):
+                    weights[id(tensor)] = Recipe(_weight, Saved(tensor, hooks), tensor.requires_grad, name)
+                else:
+                    self.held[id(tensor)] = Held(tensor, is_filled, None if swapped else hooks)
+            leaves = [weights.get(id(leaf), leaf) for leaf in leaves]
+            self._leaves = self._state.record(module.modules(), leaves, variables, self._hold)
+
+    def _hold(self, tensor: torch.Tensor, is_buffer: bool) -> Held | torch.Tensor:
+        if id(tensor) not in self.held:
+            if isinstance(tensor, nn.Parameter) and tensor.grad_fn is None:
+                return tensor
+            if is_buffer:
+                copy = is_small(tensor) or not _may_be_quantised(tensor)
+            else:
+                copy = is_small(tensor) and self._small_copies < _SMALL_COPIES
+                self._small_copies += copy
+            self.held[id(tensor)] = Held(tensor, copy)
+        return self.held[id(tensor)]
+
+    def before_call(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> None:
+        for tensor in written_tensors(function, args, kwargs):
+            copies.before_write([tensor])
+            self._weights.before_write(tensor)
+        for tensor in exposed_tensors(function, args):
+            if not _may_be_quantised(tensor):
+                copies.before_write([tensor])
+        if kwargs.get("generator") is not None:
+            self._randomness.add(kwargs["generator"])
+        if function in _READS:
+            self._numbers = None
+        elif self._numbers is not None:
+            self._numbers.update(_floats(args, kwargs))
+
+    def finish(self) -> None:
+        self._randomness.finish()
+        self.inputs = []
 
     @contextmanager
-    def restored(self, layer: str) -> Iterator[tuple[Arguments, Keywords]]:
-        """Put the buffers back for a replay, and yield the arguments. Whatever it will edit is a copy."""
-        tensors = [
-            _for_replay(saved, requires_grad, layer)
-            for saved, requires_grad in zip(self.saved, self.requires_grad, strict=True)
-        ]
-        leaves = [
-            constant if place is None else tensors[place]
-            for place, constant in zip(self.places, self.constants, strict=True)
-        ]
-        current: list[tuple[dict[str, Any], str, Any]] = []
-        try:
-            for buffer in self.buffers.values():
-                tensor = buffer.for_replay(layer)
-                for owner, name in buffer.places:
-                    table = buffer_table(owner)
-                    current.append((table, name, table.get(name)))
-                    table[name] = tensor
-            yield compat.unflatten(leaves, self.structure)
-        finally:
-            for table, name, tensor in current:
-                table[name] = tensor
+    def restored(self) -> Iterator[tuple[Arguments, Keywords]]:
+        """Set the state back for a replay, and yield its arguments."""
+        with compat.hidden_from_checkpoints():
+            tensors = copies.for_replay(self.held.values(), self.name)
+        with (
+            self._state.restored(self._leaves, tensors) as leaves,
+            self._randomness.restored(),
+            self._weights.restored(),
+        ):
+            yield compat.unflatten(leaves, self._structure)
 
-    def _watch(self, name: Hashable, tensor: torch.Tensor) -> Watched:
-        watched = self.guard.watch(name, tensor)
-        # The guard cannot see into compiled code, whose edits only move the version afterwards. So copy
-        # the tensor now, unless earlier calls have left it alone.
-        if self.history.edited.get(name, True):
-            watched.take_copy()
-        return watched
-
-    def _keep_first_value(self, watched: Watched, saved: Saved) -> None:
-        edited = self.history.edited
-        edited[watched.name] = watched.version_moved or edited.get(watched.name, False)
-        if not watched.written:
-            watched.copy = None
-        elif watched.copy is not None:
-            saved.use_copy(watched.copy)
-        else:
-            saved.modified = True
+    def check_replayed_call(self, args: Arguments, kwargs: Keywords, output: Any) -> None:
+        """Refuse a number that comes from state which could not be set back, such as the clock."""
+        for number in _floats(args, kwargs) if self._numbers is not None else ():
+            is_new = number not in (self._numbers or ()) and number == number
+            if is_new and any(tensor.requires_grad for tensor in compat.tensors_in(output)):
+                raise HSDPError(
+                    f"The replay of {self.name} computes with {number}, which its forward did not. It reads "
+                    "state that checkpointing cannot set back. Keep that state in a plain attribute of the "
+                    "module, or pass the number to the layer as an argument."
+                )
 
 
-class _Buffer:
-    """A buffer as a call found it, and the modules that have it."""
-
-    def __init__(self, watched: Watched) -> None:
-        self.watched, self.saved = watched, Saved(watched.tensor)
-        self.requires_grad = watched.tensor.requires_grad
-        self.places: list[tuple[nn.Module, str]] = []
-        # Counters and statistics are small. Copying them on every call covers any edit before backward.
-        if is_small(watched.tensor):
-            watched.take_copy()
-            watched.written = True
-
-    def for_replay(self, layer: str) -> torch.Tensor:
-        original = self.watched.tensor
-        # A layer that runs a backward inside its forward is replayed before `Snapshot.finish`.
-        if self.watched.copy is not None:
-            self.saved.use_copy(self.watched.copy)
-        if not self.saved.is_copy:
-            self.saved.get(layer)  # raises if the buffer has been edited since
-            return original
-        copy = _for_replay(self.saved, self.requires_grad, layer)
-        if type(original) is torch.Tensor:
-            vars(copy).update(vars(original))
-        return copy
+def _may_be_quantised(tensor: torch.Tensor) -> bool:
+    """Whether the dtype is one of packed weights and masks, which are large and which kernels only read."""
+    return tensor.itemsize == 1 or tensor.dtype in (torch.int16, torch.int32)
 
 
-def _for_replay(saved: Saved, requires_grad: bool, layer: str) -> torch.Tensor:
-    tensor = saved.get(layer).detach()
-    if requires_grad:
-        tensor.requires_grad_()
-    # The replay repeats the edit, and a retained graph is replayed more than once.
-    return tensor.clone() if saved.is_copy else tensor
+def _floats(args: Arguments, kwargs: Keywords) -> list[float]:
+    values = (*args, *kwargs.values()) if kwargs else args
+    return [value for value in values if isinstance(value, float)]
+
+
+def _weight(saved: Saved, requires_grad: bool, layer: str) -> torch.Tensor:
+    return saved.get(layer).detach().requires_grad_(requires_grad)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..comm import accelerator
-from ..compat.checkpointing import is_weight
+from .copies import is_dense, span_length
 from .saved import Saved
 
 _TAG = "hsdp_runtime.swapper"
@@ -35,18 +35,12 @@ class Swapper:
         transfer = Transfer(tensors, self, self.latest)
         self.latest = weakref.ref(transfer)
         if previous is not None:
-            transfer.sent |= previous.sent
             previous.release()
         # The next layer normally frees this memory, so that its compute overlaps the copies. With no next
         # layer, or no side stream, nothing can overlap them, so free it now.
         if not self.shared or not transfer.device.asynchronous:
             transfer.release()
         return transfer
-
-    def was_sent(self, tensor: torch.Tensor) -> bool:
-        """Whether an earlier layer of this step swapped the same memory, as happens with a mask."""
-        latest = self.latest() if self.latest else None
-        return latest is not None and tensor.untyped_storage() in latest.sent
 
     def tag_outputs(self, outputs: list[torch.Tensor]) -> None:
         for output in outputs:
@@ -70,8 +64,7 @@ class Swapper:
 
 
 def can_swap(tensor: torch.Tensor, device: torch.device) -> bool:
-    plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    return plain and tensor.device == device and tensor.numel() > 0 and not is_weight(tensor)
+    return is_dense(tensor) and tensor.device == device
 
 
 class Transfer:
@@ -90,7 +83,6 @@ class Transfer:
         self.buffers = [self._take_buffer(span) for span in self.on_device]
         self.on_host = [host[: len(span)] for host, span in zip(self.buffers, self.on_device, strict=True)]
         self.bytes = sum(host.nbytes for host in self.on_host)
-        self.sent = weakref.WeakSet(span.untyped_storage() for span in self.on_device)
         self.fetched = False
         self._copy(self.on_host, self.on_device)
 
@@ -156,5 +148,4 @@ class Transfer:
 
 def _span(tensor: torch.Tensor) -> torch.Tensor:
     """The memory from a tensor's first element to its last: only flat copies are asynchronous on NPUs."""
-    length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((length,), (1,))
+    return tensor.as_strided((span_length(tensor.shape, tensor.stride()),), (1,))

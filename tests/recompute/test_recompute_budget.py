@@ -68,7 +68,8 @@ def test_starts_fully_checkpointed_and_stops_recomputing_when_all_fits():
     assert choices(model) == ["full"] * 4
     train_both(model, plain)
     assert choices(model) == ["none"] * 4 and recomputes(model) == [1] * 4
-    assert watch_step(model)[0] == watch_step(plain)[0]
+    # Each layer also holds a copy of its input, in case that the budget makes it drop the rest.
+    assert watch_step(model)[0] == watch_step(plain)[0] + 4 * 2 * 8 * 16 * 4
 
 
 def test_memory_goes_to_the_layer_where_it_saves_most_work():
@@ -79,7 +80,7 @@ def test_memory_goes_to_the_layer_where_it_saves_most_work():
         return nn.Sequential(*(nn.Linear(16, 16) for _ in range(8)), nn.Tanh())
 
     builders = iter([cheap, costly, cheap])
-    model, plain = auto(Decoder(3, lambda: next(builders)()), (3 + 8) * 2 * 8 * 16 * 4)
+    model, plain = auto(Decoder(3, lambda: next(builders)()), (3 + 9) * 2 * 8 * 16 * 4)
     train_both(model, plain)
     assert choices(model) == ["full", "none", "full"]
 

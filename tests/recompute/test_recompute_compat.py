@@ -12,6 +12,8 @@ aten = torch.ops.aten
 
 
 class Spy(compat.OperatorMode):
+    is_checkpoint = True
+
     def __init__(self):
         super().__init__()
         self.seen = []
@@ -26,7 +28,8 @@ def test_a_mode_sees_plain_tensors_and_its_aliases_follow_edits():
     x = torch.ones(2)
     with Spy() as spy:
         y = x.sin()
-        compat.unseen_copy(x)
+        with compat.hidden_from_checkpoints():
+            x.clone()
     before = compat.version(spy.seen[0][1])
     y.add_(1)
     assert len(spy.seen) == 1 and compat.version(spy.seen[0][1]) == before + 1

@@ -127,7 +127,7 @@ def test_saved_tensor_hooks_inside_a_layer_may_compute():
 )
 def test_a_replay_that_saves_other_tensors_is_refused(replayed, message):
     class Changing(nn.Module):
-        steps = iter([torch.sin, replayed])
+        steps = (step for step in (torch.sin, replayed))  # a generator cannot be set back
 
         def forward(self, x):
             return next(self.steps)(x.cos())
@@ -152,16 +152,14 @@ def test_ignored_operators_are_neither_counted_nor_saved(monkeypatch):
     monkeypatch.setattr(policy, "_ignored", set(policy._ignored))
 
     class Logging(nn.Linear):
-        first = True
-
         def forward(self, x):
-            if self.first:
-                self.first = False
+            if next(self.is_first):
                 x.detach()[0].sin()
             return super().forward(x).sin().exp()
 
     def gradient():
         layer = checkpoint_wrapper(Logging(4, 4), op_policy=save_all)
+        layer.is_first = (call == 0 for call in itertools.count())  # a generator cannot be set back
         return torch.autograd.grad(layer(torch.ones(2, 4)).sum(), layer.bias)[0]
 
     with pytest.raises(HSDPError, match="ignore_sac_ops"):
@@ -212,7 +210,7 @@ def test_a_router_edits_topk_in_place_and_is_not_asked_again():
     assert_same_gradients(model, plain)
 
 
-def test_a_saved_output_that_the_caller_edits_is_computed_again():
+def test_the_caller_may_edit_a_saved_output():
     class Leaky(nn.Linear):
         def forward(self, x):
             y = super().forward(x)
@@ -305,6 +303,20 @@ def test_collectives_are_not_sent_again():
         loss_of(plain).backward()
         assert sum(count for op, count in counts.items() if "reduce" in str(op)) == expected
         assert_same_gradients(model, plain)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+@on_ranks(2, device="npu")
+def test_a_saved_collective_is_waited_for_once(async_op):
+    class Exchanging(nn.Linear):
+        def forward(self, x):
+            sent, received = x.detach() * (dist.get_rank() + 1), torch.empty_like(x)
+            work = dist.all_to_all_single(received, sent, async_op=async_op)
+            if async_op:
+                work.wait()
+            return super().forward(x + received).sin()
+
+    train_both(*pair(Decoder(2, lambda: Exchanging(16, 16)).npu(), "selective"))
 
 
 @on_ranks(2)

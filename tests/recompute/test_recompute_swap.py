@@ -24,7 +24,6 @@ from virtual_npu.timeline import pinned_bytes, watch
 from virtual_npu.watching import Race
 
 import hsdp_runtime
-from hsdp_runtime import HSDPError
 from hsdp_runtime.recompute import apply_activation_checkpointing, checkpoint_wrapper, layer_stats
 
 INPUTS = Config("full", swap_inputs=True)
@@ -137,27 +136,29 @@ def test_what_layers_share_is_sent_once():
 def test_strides_come_back():
     class Layer(nn.Linear):
         def forward(self, x):
-            strides.append(x.stride())
+            assert x.stride() == self.strides
             return super().forward(x).sin()
 
     whole = torch.randn(4, 8, device="npu")
     for x in (whole[:, :4].t(), whole[1:, 2::2][:, :1].expand(3, 4), whole[:, 1::2], whole[:0, :4]):
-        strides = []
         layer = checkpoint_wrapper(Layer(4, 4).npu(), swap_inputs=True)
+        layer.strides = x.stride()
         layer(x).sum().backward()
-        assert strides == [x.stride()] * 2
+        assert layer_stats(layer)[""].recomputes == 1
         torch.testing.assert_close(layer.bias.grad, (x @ layer.weight.T + layer.bias).cos().sum(0))
 
 
 @on_npu
-def test_an_input_edited_while_it_is_sent_is_refused():
-    layers = apply_activation_checkpointing(Decoder(2).npu(), INPUTS).layers
-    x = torch.randn(2, 8, 16, device="npu")
-    hidden = layers[0](x)
-    torch.npu.synchronize()  # or the device would stop at the race, before the library notices the edit
-    x.add_(1)
-    with pytest.raises(HSDPError, match="modified by an inplace"):
-        layers[1](hidden).sum().backward()
+def test_an_input_may_be_edited_while_its_copy_is_sent():
+    model, plain = pair(Decoder(2).npu(), INPUTS)
+    for each in (model, plain):
+        torch.manual_seed(0)
+        x = torch.randn(2, 8, 16, device="npu")
+        hidden = each.layers[0](x)
+        if each is model:
+            x.add_(1)
+        each.layers[1](hidden).sum().backward()
+    assert_same_gradients(model, plain)
 
 
 @on_npu

@@ -2,23 +2,22 @@
 
 import copy
 import ctypes
-import pickle
 
 import numpy
 import pytest
 import torch
 import torch.nn.functional as F
 from ranks import on_ranks
-from recompute_models import Config, Watcher, assert_same_gradients, pair, swap_products
+from recompute_models import Config, Watcher, assert_same_gradients, held, pair, swap_products
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from virtual_npu.timeline import state, watch
+from virtual_npu.timeline import watch
 
-from hsdp_runtime import HSDPError
+from hsdp_runtime import HSDPError, hsdp
 from hsdp_runtime.recompute import checkpoint_wrapper, make_selective_checkpoint_context_fn
 
 WIDTH = 16
-SMALL, LARGE = 4, 2048  # rows; a small tensor is copied without asking whether it has to be
+SMALL, LARGE = 4, 2048  # rows; layers share the copy of a large tensor
 CONFIGS = {
     "full": "full",
     "selective": "selective",
@@ -162,18 +161,9 @@ def test_a_tensor_that_is_first_overwritten_in_a_later_step(write, target, rows)
 
 
 @pytest.mark.parametrize("target", ["buffer", "input", "product"])
-def test_a_kernel_that_a_flag_turns_from_reading_to_writing(target):
-    writes = [lambda x, flag=flag: Scratch.apply(x, flag) for flag in (False, False, True, False)]
+def test_a_kernel_that_is_idle_at_first(target):
+    writes = [lambda x, times=times: Scratch.apply(x, times) for times in (0, 0, 1, 0)]
     train_both(*pair(stack(target, LARGE), "selective"), writes)
-
-
-def test_a_product_that_is_zero_at_first_does_not_clear_a_kernel():
-    model, plain = pair(stack("product", LARGE), "selective")
-    for value in (0, 0.1):
-        for layer in (*model, *plain):
-            for weight in layer.up.parameters():
-                nn.init.constant_(weight, value)
-        train_both(model, plain, [WRITES["function's scratch"]])
 
 
 @every_size
@@ -216,8 +206,9 @@ def test_context_fn_keeps_its_products_too(write, rows):
     torch.testing.assert_close(*gradients)
 
 
-def test_a_small_buffer_may_change_between_forward_and_backward():
-    model, plain = pair(stack("buffer", SMALL), "full")
+@every_size
+def test_a_buffer_may_change_between_forward_and_backward(rows):
+    model, plain = pair(stack("buffer", rows), "full")
     for each in (model, plain):
         loss = loss_of(each)
         each[0].table.data.mul_(3)
@@ -225,25 +216,194 @@ def test_a_small_buffer_may_change_between_forward_and_backward():
     assert_same_gradients(model, plain)
 
 
-def test_a_large_buffer_that_changes_between_forward_and_backward_is_refused():
-    model, _ = pair(stack("buffer", LARGE), "full")
+def with_plain_tables(model):
+    for layer in model:
+        table = layer.table
+        del layer.table
+        layer.table = table.clone()
+    return model
+
+
+@every_size
+@pytest.mark.parametrize("write", ["in place", "data", "data assigned", "numpy", "pointer"])
+def test_a_plain_tensor_attribute_that_is_first_overwritten_in_a_later_step(write, rows):
+    model, plain = pair(with_plain_tables(stack("buffer", rows)), "full")
+    train_both(model, plain, [None, WRITES[write], WRITES[write]])
+    torch.testing.assert_close(model[0].table, plain[0].table)
+
+
+def test_a_large_attribute_that_is_edited_outside_is_refused_only_if_the_replay_reads_it():
+    model, plain = pair(with_plain_tables(stack("buffer", LARGE)), "full")
+    for each in (model, plain):
+        each[0].unread = torch.zeros(LARGE, WIDTH)
+        loss = loss_of(each)
+        each[0].unread += 1
+        each[0].table = each[0].table * 3  # what the error below advises
+        loss.backward()
+    assert_same_gradients(model, plain)
     loss = loss_of(model)
-    model[0].table.mul_(3)
-    with pytest.raises(HSDPError, match="backward of 0 needs has been modified"):
+    model[0].table *= 3
+    with pytest.raises(HSDPError, match=r"replay of 0 needs .* Assign a new tensor"):
         loss.backward()
 
 
-def test_a_later_edit_that_only_the_version_shows_is_refused_once():
-    def hidden(x):
-        with torch._C.DisableTorchFunction():
-            return x.mul_(0.5)
+def test_large_packed_buffers_are_copied_only_when_they_are_written():
+    class Quantised(nn.Linear):
+        def forward(self, x):
+            self.packed.data_ptr()
+            if self.writes:
+                self.packed.data.add_(1)
+            return (super().forward(x) * (self.packed[0] + 1)).sin()
 
-    model, plain = pair(stack("buffer", LARGE), "full")
-    train_both(model, plain, [None])
-    with pytest.raises(HSDPError, match="has been modified"):
-        train_both(model, plain, [hidden])
-    plain.load_state_dict(model.state_dict())
-    train_both(model, plain, [hidden])
+    plain = Quantised(WIDTH, WIDTH)
+    plain.packed, x = nn.Buffer(torch.ones(LARGE, WIDTH, dtype=torch.int32)), torch.randn(WIDTH)
+    layer = checkpoint_wrapper(copy.deepcopy(plain))
+    for writes in (False, True):
+        for each in (layer, plain):
+            each.writes = writes
+            each(x).sum().backward()
+        assert held(layer) == x.nbytes + writes * plain.packed.nbytes
+    assert_same_gradients(layer, plain)
+    assert torch.equal(layer.packed, plain.packed)
+
+
+class Masked(nn.Linear):
+    """It is given a table, which it first passes to `write`."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.write = None
+
+    def forward(self, x, table):
+        if self.write:
+            self.write(table)
+        return super().forward(x + table[:SMALL, :WIDTH]).sin()
+
+
+def masked_pair(device, **options):
+    plain = nn.ModuleList(Masked() for _ in range(4)).to(device)
+    model = copy.deepcopy(plain)
+    for layer in model:
+        checkpoint_wrapper(layer, **options)
+    return model, plain
+
+
+def masked_loss(layers, table):
+    x = torch.ones(SMALL, WIDTH, device=table.device)
+    for layer in layers:
+        x = layer(x, table[:, :])
+    return x.sum()
+
+
+@pytest.mark.parametrize("swap_inputs", [False, True])
+@on_ranks(1, device="npu")
+def test_layers_share_one_copy_of_a_large_input(swap_inputs):
+    model, plain = masked_pair("npu", swap_inputs=swap_inputs)
+    table = torch.randn(LARGE, WIDTH, device="npu")
+    before = torch.npu.memory_allocated()
+    with watch() as watched:
+        loss = masked_loss(model, table)
+        assert table.nbytes <= torch.npu.memory_allocated() - before < 1.1 * table.nbytes
+        loss.backward()
+    assert not watched.host_waits
+    masked_loss(plain, table).backward()
+    assert_same_gradients(model, plain)
+
+
+@on_ranks(1, device="npu")
+def test_a_shared_copy_is_not_used_after_a_write():
+    def raw(table):
+        table.data_ptr()
+        with torch._C.DisableTorchFunction():
+            table.data.mul_(0.5)
+
+    for write in (raw, WRITES["data"], WRITES["in place"]):
+        model, plain = masked_pair("npu")
+        for layers in (model, plain):
+            layers[1].write = write
+            table = torch.ones(LARGE, WIDTH, device="npu")
+            first = masked_loss(layers, table)
+            table.data.add_(1)  # the graph of the first forward is still alive
+            (first + masked_loss(layers, table)).backward()
+        assert_same_gradients(model, plain)
+
+
+def test_on_the_host_a_shared_input_may_be_written_unseen():
+    model, plain = masked_pair("cpu")
+    for layers in (model, plain):
+        layers[1].write = halve_unseen
+        masked_loss(layers, torch.ones(LARGE, WIDTH)).backward()
+    assert_same_gradients(model, plain)
+
+
+def test_inputs_that_share_memory_share_it_in_the_replay():
+    class Aliased(nn.Linear):
+        def forward(self, x, row, repeated):
+            x.mul_(2)
+            assert repeated.stride() == (0, 1)
+            return super().forward(x + row * repeated).sin()
+
+    plain = Aliased(4, 4)
+    layer = checkpoint_wrapper(copy.deepcopy(plain))
+    for each in (layer, plain):
+        x = torch.arange(12.0).view(3, 4)
+        each(x, x[1], x[2].expand(3, 4)).sum().backward()
+    assert_same_gradients(layer, plain)
+
+
+@on_ranks(2, device="npu")
+def test_an_input_that_the_layer_waits_for_is_not_copied_early():
+    class Waiting(nn.Linear):
+        def forward(self, x, work):
+            work.wait()
+            return super().forward(x).sin()
+
+    class Once:
+        def __init__(self, work):
+            self.works = (each for each in [work])
+
+        def wait(self):
+            for work in self.works:
+                work.wait()
+
+    plain = Waiting(4, 4).npu()
+    layer = checkpoint_wrapper(copy.deepcopy(plain))
+    for each in (layer, plain):
+        x = torch.ones(4, device="npu")
+        each(x, Once(torch.distributed.all_reduce(x, async_op=True))).sum().backward()
+    assert_same_gradients(layer, plain)
+
+
+class Averaging(nn.Module):
+    """It moves one weight towards another in each forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH).requires_grad_(False)
+
+    def forward(self, x):
+        self.teacher.weight.data.lerp_(self.student.weight.data, 0.25)
+        with torch.no_grad():
+            self.teacher.bias.add_(1)
+        return (self.student(x) * self.teacher(x)).sin()
+
+
+@on_ranks(2)
+def test_a_weight_that_forward_edits_is_edited_once():
+    for level, inner in ((None, False), (1, False), (3, False), (3, True)):
+        torch.manual_seed(0)
+        plain = nn.Sequential(Averaging(), Averaging())
+        model = copy.deepcopy(plain)
+        if level is None:
+            model, _ = pair(model, "full")
+        else:
+            units = [part for layer in model for part in layer.children()] if inner else list(model)
+            hsdp(model, units=units, shard_level=level, activation_checkpoint="full")
+        for each in (model, plain, model, plain):
+            each(torch.ones(2, WIDTH)).sum().backward()
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            found = [each.full_tensor() if level and each is not None else each for each in (ours, ours.grad)]
+            torch.testing.assert_close(found, [theirs, theirs.grad])
 
 
 @pytest.mark.parametrize("config", ["full", "selective"])
@@ -274,39 +434,6 @@ def test_a_buffer_keeps_its_attributes_and_its_aliases_in_the_replay():
         each(x).sum().backward()
     assert_same_gradients(layer, plain)
     assert layer.alias == 5
-
-
-def test_custom_functions_are_left_as_they_were_and_the_model_can_be_pickled():
-    class Failing(Scratch):
-        @staticmethod
-        def forward(ctx, x, overwrite):
-            return x / 2 if overwrite else 1 / 0
-
-    def attributes():
-        return [set(vars(kind)) for kind in torch.autograd.Function.__mro__]
-
-    before, (model, plain) = attributes(), pair(stack("input", LARGE), "full")
-    with pytest.raises(ZeroDivisionError):
-        train_both(model, plain, [lambda x: Failing.apply(x, False)])
-    train_both(model, plain, [lambda x: Failing.apply(x, True), None])
-    assert attributes() == before
-    train_both(pickle.loads(pickle.dumps(model)), plain, [None])
-
-
-@pytest.mark.parametrize("config", ["full", "selective"])
-@on_ranks(1, device="npu")
-def test_tensors_that_are_only_read_cost_no_copy_and_no_host_wait(config):
-    def second_step(target, write):
-        model, plain = pair(stack(target, LARGE).to("npu"), config)
-        train_both(model, plain, [write])
-        before = state.counts["kernels"]
-        with watch() as watched:
-            loss_of(model).backward()
-        assert not watched.host_waits
-        return state.counts["kernels"] - before
-
-    for target in ("buffer", "input", "product"):
-        assert second_step(target, lambda x: Scratch.apply(x, False)) == second_step(target, lambda x: x / 2)
 
 
 @every_size
