@@ -247,6 +247,21 @@ def written_tensors(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any])
     )
 
 
+def group_name(args: Arguments) -> str | None:
+    """The name of a collective's process group. Operators take the group, boxed or not, or its name."""
+    for value in args:
+        if isinstance(value, torch.ScriptObject) and value._type().name() == "ProcessGroup":  # type: ignore[attr-defined]
+            value = dist.ProcessGroup.unbox(value)
+        if isinstance(value, dist.ProcessGroup):
+            return value.group_name
+    names = dist.distributed_c10d._world.pg_names.values()
+    return next((value for value in args if isinstance(value, str) and value in names), None)
+
+
+def group_named(name: Any) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
 def wait_for_work(boxed: Any) -> None:
     """Wait for the handle that a `c10d` operator returned. A blocking call may have left it empty."""
     work = dist.Work.unbox(boxed)

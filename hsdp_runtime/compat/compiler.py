@@ -1,11 +1,15 @@
-"""Which frames `torch.compile` looks at."""
+"""Which frames `torch.compile` looks at, and where its graphs end."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo.comptime import comptime
 from torch._dynamo.eval_frame import set_eval_frame, skip_code
+
+from .checkpointing import storages, tensors_in, version
 
 #: What compiles frames inside a compiled function, with that function's backend and options. Else None.
 Compiler = Any
@@ -40,3 +44,37 @@ def call_with_compiler(compiler: Compiler, function: Callable[..., Any], /, *arg
 def is_compiled(function: object) -> bool:
     """Whether `function` came from `torch.compile`."""
     return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def break_graph_if_replay_is_stale() -> None:
+    """Call this last in a traced checkpoint.
+
+    If a graph overwrites one of its inputs, torch still recomputes from that input in backward, and so from
+    the new value. That does no harm to a statistic on which no gradient depends.
+    """
+    comptime(_check_overwritten_inputs)
+
+
+def _check_overwritten_inputs(context: Any) -> None:
+    graphs = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    inputs = _memory_of(graphs.root_tracer.graph.find_nodes(op="placeholder"))
+    nodes = list(context.graph().nodes)
+    # The compiler's stand-ins for the inputs start at version 0, and so does each `.data`.
+    stale = inputs & _memory_of([node for node in nodes if any(map(version, _values_of([node])))])
+    for node in nodes if stale else ():
+        if stale & _memory_of(node.all_input_nodes):
+            results = [node.args[0] if node.target is operator.setitem else node]
+            if any(value.requires_grad for value in _values_of(results)):
+                context.graph_break(
+                    "A checkpointed layer overwrites an input, a buffer or an attribute on which its "
+                    "gradients depend. Compile it without fullgraph=True, or edit a clone of the tensor."
+                )
+            stale |= _memory_of(results)
+
+
+def _values_of(nodes: list[torch.fx.Node]) -> list[torch.Tensor]:
+    return tensors_in([node.meta.get("example_value") for node in nodes])
+
+
+def _memory_of(nodes: list[torch.fx.Node]) -> set[torch.UntypedStorage]:
+    return {storage for value in _values_of(nodes) for storage in storages(value)}

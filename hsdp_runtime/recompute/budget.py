@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ..compat.autograd import in_backward
+from ..compat.checkpointing import group_named
 from ..errors import HSDPError
 from .knapsack import cheapest_plan
 from .tracker import CHOICES, ActivationTracker, Choice, Cost, LayerCall, LayerState
@@ -87,6 +89,11 @@ class Budget:
             return
         figures = self.agree(self._figures()) if self.agree else self._figures()
         if figures is not None:
+            # A replay repeats a layer's collectives, so the peers in those need the same plan. They may lie
+            # outside the mesh, as in tensor parallelism, and may have measured other shapes.
+            groups = {name: device for state in self.states for name, device in state.groups.items()}
+            for name, device in groups.items() if self.agree else ():
+                figures = _maximum(figures, group_named(name), device)
             self._adopt_figures(figures, together=self.agree is not None)
         self.model_was_called = True
 
@@ -128,3 +135,11 @@ class Budget:
         plan = cheapest_plan(list(options.values()), self.limit - self.unplanned_bytes)
         for state, choice in zip(options, plan or (), strict=False):
             state.planned = choice
+
+
+def _maximum(figures: list[int], group: dist.ProcessGroup, device: torch.device) -> list[int]:
+    """The greatest of each figure in the group. They are gathered, as not every NPU can reduce 64 bits."""
+    own = torch.tensor(figures, device=device)
+    gathered = [own.clone() for _ in range(group.size())]
+    dist.all_gather(gathered, own, group)
+    return [max(column) for column in zip(*(each.tolist() for each in gathered), strict=True)]

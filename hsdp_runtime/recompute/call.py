@@ -161,6 +161,7 @@ class CheckpointedCall(LayerCall):
         if self.measure and self.recorder:
             self.costs, to_swap = costs, []
             self.state.communicates |= self.recorder.communicates
+            self.state.groups |= self.recorder.groups
             self.drop_activations()
         self.transfer = self.layer.swapper.send(swapped_inputs + to_swap)
         self.swapped_bytes = self.transfer.bytes if self.transfer else 0
@@ -199,6 +200,7 @@ class CheckpointedCall(LayerCall):
         packed = saved.pack(tensor, checkpoint_hooks)
         if (recorder := self.recorder) is not None:
             self.needed_results = len(recorder.recording.results)
+            recorder.recording.counts = dict(recorder.counts)
             self.needed_flops, self.needed_unsaved_flops = recorder.flops, recorder.unsaved_flops
         if self.choice == "none" or self.measure:
             self.activations.add(tensor)
@@ -234,8 +236,7 @@ class CheckpointedCall(LayerCall):
             replayer = stack.enter_context(Replayer(self.recording)) if self.recording else None
             stack.enter_context(FunctionMode(partial(self._call_in_replay, replayer)))
             if self.saved_tensors is not None:
-                detach = replayer.detach if replayer else torch.detach
-                pack = partial(self.saved_tensors.pack_in_replay, _checkpoint_hooks(), detach)
+                pack = partial(self.saved_tensors.pack_in_replay, _checkpoint_hooks(), replayer)
                 stack.enter_context(saved_tensors_hooks(pack, lambda tensor: tensor))
             self.layer.forward(self.compiler, args, kwargs)
             if self.saved_tensors is not None:

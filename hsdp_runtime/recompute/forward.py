@@ -12,7 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 from ..compat.autograd import in_backward
 from ..compat.checkpointing import call_with_side_effects
-from ..compat.compiler import Compiler, call_with_compiler, frame_compiler, skip_when_compiling
+from ..compat.compiler import (
+    Compiler,
+    break_graph_if_replay_is_stale,
+    call_with_compiler,
+    frame_compiler,
+    skip_when_compiling,
+)
 from ..compat.modules import CALL
 from .call import CheckpointedCall, PlainCall
 from .context_fn import selective_contexts
@@ -91,7 +97,9 @@ class CheckpointedForward:
             return layer.original_forward(*args, **kwargs)
 
         def forward(*args: Any) -> Any:
-            return call_with_side_effects(lambda: layer.original_forward(*args, **kwargs))
+            output = call_with_side_effects(lambda: layer.original_forward(*args, **kwargs))
+            break_graph_if_replay_is_stale()
+            return output
 
         options: dict[str, Any] = {"use_reentrant": False}
         if layer.config.mode == "selective":

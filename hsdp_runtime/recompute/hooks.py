@@ -6,7 +6,6 @@ That avoids its bookkeeping for each tensor, and lets a call keep a tensor now a
 """
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.utils.checkpoint import CheckpointError
 from ..compat.autograd import SavedTensorHooks
 from ..compat.checkpointing import never_compile
 from .saved import Saved
+from .selective import Replayer
 
 _EMPTY = torch.empty(0, device="cpu")
 _Metadata = tuple[torch.Size, torch.dtype, torch.device]
@@ -63,13 +63,10 @@ class SavedTensors:
 
     @never_compile  # a compiled submodule calls this hook
     def pack_in_replay(
-        self,
-        checkpoint_hooks: SavedTensorHooks,
-        detach: Callable[[torch.Tensor], torch.Tensor],
-        tensor: torch.Tensor,
+        self, checkpoint_hooks: SavedTensorHooks, replayer: Replayer | None, tensor: torch.Tensor
     ) -> torch.Tensor:
         if tensor.requires_grad:
-            tensor = detach(tensor)
+            tensor = replayer.detach(tensor) if replayer else tensor.detach()
         index, self._replayed = self._replayed, self._replayed + 1
         if index < len(self._entries):
             reference, expected = self._entries[index]
@@ -77,6 +74,8 @@ class SavedTensors:
                 raise self._mismatch(f"saved a tensor of {_metadata(tensor)} where forward saved {expected}")
             if (packed := reference()) is not None:
                 packed.recomputed = tensor
+        if replayer and self._replayed == len(self._entries):
+            replayer.check_counts(self.layer)
         if self._replayed >= len(self._entries):
             # torch now has all that it was shown in forward, so it ends the replay with an exception.
             checkpoint_hooks[0](_EMPTY)

@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
+from operator import is_
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..compat.modules import parameter_table
 
 Contents = dict[Any, Any]
 _MISSING = object()
+_EMPTY: Contents = {}
 
 
 class Namespace(ABC):
@@ -54,11 +56,25 @@ class Items(Namespace):
         del self.owner[name]
 
     def write(self, wanted: Contents, current: Contents) -> None:
-        # The order of hooks and submodules matters, and an entry that comes back would come last.
+        # The order of the entries may matter, and one that comes back would come last.
         if list(wanted) != list(current):
             self.owner.clear()
             current = {}
         super().write(wanted, current)
+
+
+class Tables:
+    """The entries of many dictionaries that seldom change, such as the hooks and children of modules."""
+
+    def __init__(self, tables: list[Contents]) -> None:
+        self.tables = tables
+        self._entries = [dict(table) if table else _EMPTY for table in tables]
+
+    def set_back(self) -> None:
+        for table, old in zip(self.tables, self._entries, strict=True):
+            if (table or old) and not ([*table] == [*old] and all(map(is_, table.values(), old.values()))):
+                table.clear()
+                table.update(old)
 
 
 class Elements(Namespace):

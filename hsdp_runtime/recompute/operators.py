@@ -37,9 +37,8 @@ _ATTENTION = {
     "npu::npu_fusion_attention_v2",
     "npu::npu_fusion_attention_v3",
 }
-_COLLECTIVE = re.compile(
-    r"^c10d::|all_?reduce|all_?gather|reduce_scatter|all_?to_?all|c10d_functional.*::(broadcast|isend|irecv)"
-)
+_WHOLE_GROUP = re.compile(r"all_?reduce|all_?gather|reduce_scatter|all_?to_?all|c10d.*::broadcast")
+_COLLECTIVE = re.compile(rf"{_WHOLE_GROUP.pattern}|^c10d::|c10d_functional.*::(isend|irecv)")
 # What torch.distributed's own functions call. They write their result into their first argument.
 _IN_PLACE_COLLECTIVE = re.compile(r"c10d::_?(allreduce|allgather|reduce_scatter|alltoall|broadcast)(_base)?_")
 
@@ -54,6 +53,7 @@ class Traits:
         self.is_attention = name in _ATTENTION
         self.is_routing = name == "aten::topk"
         self.is_collective = _COLLECTIVE.search(name) is not None
+        self.involves_whole_group = _WHOLE_GROUP.search(name) is not None
         self.is_in_place_collective = _IN_PLACE_COLLECTIVE.fullmatch(name) is not None
         self.is_wait = name.endswith("c10d_functional::wait_tensor")
         self.is_mutating = is_mutating(op)

@@ -1,6 +1,5 @@
 """The random generators that a layer may draw from. torch's checkpoint restores torch's default ones."""
 
-import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +34,7 @@ class RandomStates:
     def finish(self) -> None:
         """Forget the global generators that forward left alone. Other threads may be using them."""
         for generator in _GLOBAL:
-            if pickle.dumps(get_state(generator)) == pickle.dumps(self._states[id(generator)][1]):
+            if _are_equal(get_state(generator), self._states[id(generator)][1]):
                 del self._states[id(generator)]
 
     @contextmanager
@@ -49,6 +48,13 @@ class RandomStates:
         finally:
             for generator, state in current:
                 set_state(generator, state)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """Compare two states of one generator. Those of numpy are dictionaries with arrays inside."""
+    if isinstance(first, dict):
+        return all(_are_equal(value, second.get(key)) for key, value in first.items())
+    return np.array_equal(first, second) if isinstance(first, np.ndarray) else first == second
 
 
 def get_state(generator: Any) -> Any:

@@ -23,12 +23,15 @@ _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 _LINEAR = torch.ops.aten.linear.default
 _BIAS_ADDITIONS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 
+#: An operator, and what tells its calls apart: the shapes of the arguments, or `linear_signature`.
+Kind = tuple[Traits, Hashable]
+Key = tuple[Kind, int]
+
 
 class _Result:
     """A copy of what one call of an operator returned. The layer may overwrite the output itself."""
 
     def __init__(self, traits: Traits, args: Arguments, kwargs: Keywords, output: Any, swap: bool) -> None:
-        self.shapes = _shapes(args)
         self.in_place = traits.is_in_place_collective
         self.returns_tensors = isinstance(output, tuple)
         #: True while a functional collective may still be filling the output, which is then held as it is.
@@ -69,9 +72,11 @@ class Recording:
     """What a forward leaves for its replays."""
 
     def __init__(self, bypasses: bool) -> None:
-        #: By operator, or by `linear_signature`, and the number of the call. Each kind is numbered by itself,
-        #: so that an operator that runs in only one of the two passes shifts no other.
-        self.results: dict[tuple[Hashable, int], _Result] = {}
+        #: By the kind of call and its number. Each kind is numbered by itself, so that one that runs in only
+        #: one of the two passes shifts no other.
+        self.results: dict[Key, _Result] = {}
+        #: The calls of each kind up to the last tensor that autograd saved, where a replay stops.
+        self.counts: dict[Kind, int] = {}
         #: Whether the functions whose operators are known run without the dispatch mode.
         self.bypasses = bypasses
 
@@ -88,22 +93,22 @@ class _SelectiveMode(OperatorMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording = recording
-        self.counts: defaultdict[Hashable, int] = defaultdict(int)
+        self.counts: defaultdict[Kind, int] = defaultdict(int)
 
     def call_function(self, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         if self.recording.bypasses:
             if function is F.linear and (signature := linear_signature(args, kwargs)):
-                return self.linear(self.next_key(signature), args)
+                return self.linear(self.next_key((traits_of(_LINEAR), (signature, args[0].shape))), args)
             if function in NEVER_SAVED and are_plain(args, kwargs):
                 return self.bypass(function, args, kwargs)
         return function(*args, **kwargs)
 
-    def next_key(self, kind: Hashable) -> tuple[Hashable, int]:
+    def next_key(self, kind: Kind) -> Key:
         self.counts[kind] += 1
         return kind, self.counts[kind]
 
     @abstractmethod
-    def linear(self, key: tuple[Hashable, int], args: Arguments) -> torch.Tensor:
+    def linear(self, key: Key, args: Arguments) -> torch.Tensor:
         """Return the output of `F.linear`, which counts as one matrix product."""
 
 
@@ -116,6 +121,8 @@ class Recorder(_SelectiveMode):
         self.policy, self.measure = start_policy(policy), measure
         self.flops = self.unsaved_flops = 0
         self.communicates = False
+        #: The process groups that ran a collective, by name, with the device of its tensors.
+        self.groups: dict[str, torch.device] = {}
 
     def run(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
         traits = traits_of(op)
@@ -133,6 +140,8 @@ class Recorder(_SelectiveMode):
             self.flops += flops
             self.unsaved_flops += 0 if saved else flops
             self.communicates |= traits.is_collective
+            if traits.involves_whole_group and (name := compat.group_name(args)):
+                self.groups[name] = tensors_in(args)[0].device
         return output
 
     def finish(self, needed: int | None = None) -> list[Saved]:
@@ -144,10 +153,10 @@ class Recorder(_SelectiveMode):
         device = main_device([saved.value for saved in wanted])
         return [saved for saved in wanted if can_swap(saved.value, device)]
 
-    def linear(self, key: tuple[Hashable, int], args: Arguments) -> torch.Tensor:
+    def linear(self, key: Key, args: Arguments) -> torch.Tensor:
         return self.bypass(self._record_linear, (key, args), {})
 
-    def _record_linear(self, key: tuple[Hashable, int], args: Arguments) -> torch.Tensor:
+    def _record_linear(self, key: Key, args: Arguments) -> torch.Tensor:
         output = F.linear(*args)
         if self.policy.decide(_LINEAR, args, {}, output) not in _RECOMPUTE:
             self.recording.results[key] = _Result(traits_of(_LINEAR), args, {}, output, swap=False)
@@ -156,7 +165,8 @@ class Recorder(_SelectiveMode):
     def _save(self, traits: Traits, args: Arguments, kwargs: Keywords, output: Any) -> bool:
         if not self.policy.may_save(traits) or not _is_counted(traits, args):
             return False
-        key, decision = self.next_key(traits), self.policy.decide(traits.op, args, kwargs, output)
+        key = self.next_key((traits, _shapes(args)))
+        decision = self.policy.decide(traits.op, args, kwargs, output)
         if decision in _RECOMPUTE:
             return False
         # Holding an alias of an argument saves no work, and could keep a gathered weight alive.
@@ -174,7 +184,8 @@ class Replayer(_SelectiveMode):
 
     def __init__(self, recording: Recording) -> None:
         super().__init__(recording)
-        self.recorded = {id(kind.op): kind for kind, _ in recording.results if isinstance(kind, Traits)}
+        self.kinds = {kind for kind, _ in recording.results}
+        self.recorded = {id(traits.op): traits for traits, _ in self.kinds}
         self._is_last = not compat.backward_retains_graph()
         self._linear_output: torch.Tensor | None = None
         self._linear_builds_graph = False
@@ -188,11 +199,11 @@ class Replayer(_SelectiveMode):
         traits = self.recorded.get(id(op))
         if traits is None or not _is_counted(traits, args):
             return op(*args, **kwargs)
-        result = self._find_result(self.next_key(traits), op, args)
+        result = self._find_result(self.next_key((traits, _shapes(args))))
         return op(*args, **kwargs) if result is None else result.replay(args, self._is_last)
 
-    def linear(self, key: tuple[Hashable, int], args: Arguments) -> torch.Tensor:
-        result = self._find_result(key, _LINEAR, args)
+    def linear(self, key: Key, args: Arguments) -> torch.Tensor:
+        result = self._find_result(key)
         if result is None:
             return self.bypass(F.linear, args, {})
         # Autograd must still see the operators, so that it saves the same tensors as in forward.
@@ -206,17 +217,20 @@ class Replayer(_SelectiveMode):
     def detach(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.bypass(torch.detach, (tensor,), {})
 
-    def _find_result(self, key: tuple[Hashable, int], op: Operator, args: Arguments) -> _Result | None:
+    def check_counts(self, layer: str) -> None:
+        """At the end of a replay, make sure that no call was handed the result of another."""
+        for kind in self.kinds:
+            if self.counts[kind] not in (0, expected := self.recording.counts.get(kind, 0)):
+                raise HSDPError(
+                    f"The replay of {layer} called {kind[0].op} {self.counts[kind]} times on shapes on which "
+                    f"forward called it {expected} times. Make both run the same operators, or pass this one "
+                    "to ignore_sac_ops."
+                )
+
+    def _find_result(self, key: Key) -> _Result | None:
         results = self.recording.results
         result = results.pop(key, None) if self._is_last else results.get(key)
-        if result is None or not all(saved.intact for saved in result.tensors):
-            return None
-        if result.shapes != _shapes(args):
-            raise HSDPError(
-                f"The replay of a selective checkpoint called {op} on shapes {_shapes(args)}, where forward "
-                f"had {result.shapes}. Make both run the same operators, or pass this one to ignore_sac_ops."
-            )
-        return result
+        return result if result and all(saved.intact for saved in result.tensors) else None
 
 
 def _run_in_linear(op: Operator, args: Arguments, kwargs: Keywords, output: torch.Tensor) -> Any:
@@ -247,5 +261,5 @@ def _storage_ids(tree: Any) -> set[int]:
     return {id(storage) for tensor in tensors_in(tree) for storage in storages(tensor)}
 
 
-def _shapes(args: Arguments) -> list[torch.Size]:
-    return [tensor.shape for tensor in tensors_in(args)]
+def _shapes(args: Arguments) -> tuple[Hashable, ...]:
+    return tuple(None if tensor.is_nested else tensor.shape for tensor in tensors_in(args))

@@ -41,6 +41,7 @@ from .namespaces import (
     ModuleAttributes,
     Namespace,
     Slots,
+    Tables,
     Variable,
     outer_variables,
     package_of,
@@ -74,6 +75,7 @@ class PythonState:
     def __init__(self, randomness: RandomStates) -> None:
         self._randomness = randomness
         self._records: list[tuple[Callable[[Any], Namespace], Any, Contents]] = []
+        self._tables = Tables([])
 
     def record(
         self,
@@ -87,7 +89,9 @@ class PythonState:
         values = list(values)
         given = [inner for value in values if isinstance(value, nn.Module) for inner in value.modules()]
         search.add_modules([*modules, *given])
-        return [search.freeze(value, 0) for value in values]
+        values = [search.freeze(value, 0) for value in values]
+        self._tables = Tables(search.tables)
+        return values
 
     @contextmanager
     def restored(self, values: list[Any], made: dict[int, Any]) -> Iterator[list[Any]]:
@@ -99,13 +103,15 @@ class PythonState:
             for _, _, contents in self._records
         ]
         values = [*map(thaw, values)]
-        now = [space.read() for space in spaces]
+        now, tables_now = [space.read() for space in spaces], Tables(self._tables.tables)
         try:
+            self._tables.set_back()
             for space, wanted, current in zip(spaces, then, now, strict=True):
                 if wanted or current:
                     space.write(wanted, current)
             yield values
         finally:
+            tables_now.set_back()
             for space, wanted in zip(spaces, now, strict=True):
                 if (current := space.read()) or wanted:
                     space.write(wanted, current)
@@ -125,18 +131,22 @@ class _Search:
         #: What stands for each value, by id. The value is kept too, so that its id is not reused.
         self.seen: dict[int, tuple[Any, Any]] = {}
         self.seen_variables: set[tuple[int, str]] = set()
+        #: The dictionaries whose entries are put back as they are.
+        self.tables: list[Contents] = []
 
     def add_modules(self, modules: list[nn.Module], depth: int = 0) -> None:
         new = {id(module): (module, module) for module in modules if id(module) not in self.seen}
         self.seen |= new
         for module, _ in new.values():
-            buffers = {
-                name: buffer if buffer is None or is_lazy(buffer) else self.hold(buffer, True)
-                for name, buffer in buffer_table(module).items()
-            }
-            self.record((Items, buffer_table(module), buffers))
-            for table in structure_tables(module):
-                self.record((Items, table, dict(table)))
+            self.tables += structure_tables(module)
+            if buffers := buffer_table(module):
+                held = {
+                    name: buffer if buffer is None or is_lazy(buffer) else self.hold(buffer, True)
+                    for name, buffer in buffers.items()
+                }
+                self.record((Items, buffers, held))
+            else:
+                self.tables.append(buffers)
         for module, _ in new.values():
             self.add(ModuleAttributes, module, module, depth)
             self.add_variables(self.variables[type(module)], depth)

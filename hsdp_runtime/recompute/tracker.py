@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -36,6 +36,8 @@ class LayerState:
     recomputes: int = 0
     costs: dict[Choice, Cost] | None = None
     communicates: bool = False
+    #: The process groups of the layer's own collectives, by name, with the device of their tensors.
+    groups: dict[str, torch.device] = field(default_factory=dict)
     inside_checkpoint: bool = False
 
 

@@ -1,12 +1,14 @@
 """What a selective checkpoint saves, and that its replay sees the same values."""
 
 import copy
+import functools
 import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torch.nn.functional as F
 from ranks import on_ranks
 from recompute_models import (
     Block,
@@ -154,7 +156,7 @@ def test_ignored_operators_are_neither_counted_nor_saved(monkeypatch):
     class Logging(nn.Linear):
         def forward(self, x):
             if next(self.is_first):
-                x.detach()[0].sin()
+                x.detach().sin()
             return super().forward(x).sin().exp()
 
     def gradient():
@@ -171,6 +173,23 @@ def test_ignored_operators_are_neither_counted_nor_saved(monkeypatch):
     for bad in (aten.sin.default, aten.sin, ["sin"]):
         with pytest.raises(HSDPError, match="operators"):
             ignore_sac_ops(bad)
+
+
+@pytest.mark.parametrize("product", [torch.mm, F.linear])
+def test_a_cached_product_is_never_taken_for_another(product):
+    class Caching(nn.Linear):
+        def forward(self, x):
+            return product(x + self.table(), self.weight).sin()
+
+    def gradient(rows, mode):
+        torch.manual_seed(0)
+        layer = checkpoint_wrapper(Caching(4, 4), mode)
+        layer.table = functools.cache(lambda: product(torch.ones(rows, 4), torch.eye(4)))  # forward fills it
+        return torch.autograd.grad(layer(torch.ones(2, 4)).sum(), layer.weight)
+
+    torch.testing.assert_close(gradient(1, "selective"), gradient(1, "off"))
+    with pytest.raises(HSDPError, match=r"replay of Caching called .* ignore_sac_ops"):
+        gradient(2, "selective")
 
 
 def test_the_profiler_may_start_between_forward_and_backward():

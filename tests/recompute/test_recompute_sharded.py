@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from ranks import on_ranks, run_ranks
 from recompute_models import (
     MODELS,
@@ -20,6 +21,7 @@ from recompute_models import (
     recomputes,
     unchecked_bytes,
 )
+from torch.distributed.device_mesh import init_device_mesh
 from virtual_npu.timeline import watch
 
 from hsdp_runtime import HSDPError, hsdp, stats
@@ -148,6 +150,25 @@ def test_a_layer_with_collectives_stays_checkpointed_where_ranks_cannot_agree():
     for _ in range(2):
         loss_of(model).backward()
     assert choices(model) == ["none", "full"]
+
+
+class TalkingFunctionally(Block):
+    def forward(self, x):
+        return super().forward(x + 0 * functional.all_reduce(x.detach().mean(), "sum", dist.group.WORLD))
+
+
+@on_ranks(2, device="npu", limit=30)
+def test_peers_outside_the_mesh_agree_although_their_shapes_differ():
+    mesh = init_device_mesh("npu", (1, 2), mesh_dim_names=("data", "tensor"))["data"]
+    config = Config("auto", memory_budget=2 * unchecked_bytes(Decoder().npu()))
+    for block in (Talking, TalkingFunctionally):
+        model = hsdp(Decoder(block=block).npu(), mesh, activation_checkpoint=config)
+        for _ in range(2):
+            loss = loss_of(model, length=(8, 32)[dist.get_rank()])
+            dist.all_gather_object(plans := [None, None], choices(model))
+            assert plans[0] == plans[1]
+            loss.backward()
+        assert set(choices(model)) != {"none"}
 
 
 @on_ranks(2, limit=30)

@@ -452,3 +452,48 @@ def test_a_kernel_that_writes_device_memory(rows):
         with watch() as watched:
             loss_of(model).backward()
         assert not watched.host_waits
+
+
+class Compiled(nn.Linear):
+    def __init__(self, edit):
+        super().__init__(4, 4)
+        self.edit, self.table, self.plain = edit, nn.Buffer(torch.ones(4)), torch.ones(4)
+        self.norm = nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        return super().forward(self.edit(self, x)).sin()
+
+
+def train_compiled(edit, mode, **options):
+    torch.compiler.reset()
+    model, plain = pair(nn.Sequential(Compiled(edit)), Config(mode, layers=["0"]))
+    model[0].compile(backend="aot_eager", **options)
+    for each in (model, plain, model, plain):
+        each(torch.arange(12.0).view(3, 4) / 12).sum().backward()
+    torch.compiler.reset()
+    assert_same_gradients(model, plain)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+COMPILED_EDITS = {
+    "buffer": lambda layer, x: x * layer.table.mul_(0.5).clone(),
+    "buffer, afterwards": lambda layer, x: (x + layer.table, layer.table.add_(1))[0],
+    "data": lambda layer, x: (x + layer.table, layer.table.data.add_(1))[0],
+    "attribute": lambda layer, x: x + layer.plain[:].add_(1),
+    "input": lambda layer, x: x.mul_(2),
+}
+
+
+@pytest.mark.parametrize("edit", COMPILED_EDITS)
+def test_a_compiled_layer_overwrites_what_its_gradients_depend_on(edit):
+    train_compiled(COMPILED_EDITS[edit], "selective" if edit == "buffer" else "full")
+
+
+def test_one_graph_may_update_statistics_but_nothing_that_gradients_depend_on():
+    def count(layer, x):
+        layer.table.mul_(0.9).add_(x.detach().mean(0))
+        return layer.norm(x)
+
+    train_compiled(count, "full", fullgraph=True)
+    with pytest.raises(Exception, match="overwrites an input, a buffer"):
+        train_compiled(COMPILED_EDITS["buffer"], "full", fullgraph=True)
