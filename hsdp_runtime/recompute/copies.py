@@ -191,7 +191,7 @@ def for_replay(tensors: Iterable[Held], name: str) -> dict[int, torch.Tensor]:
     groups: defaultdict[Hashable, list[Held]] = defaultdict(list)
     for held in tensors:
         groups[held.source if held.geometry and held.original is None else id(held)].append(held)
-    fresh = {}
+    fresh: dict[int, torch.Tensor] = {}
     for group in groups.values():
         memory = None
         if len(group) > 1:

@@ -28,6 +28,8 @@ class RandomStates:
             self.add(generator)
 
     def add(self, generator: Any) -> None:
+        if isinstance(generator, np.random.Generator):
+            generator = generator.bit_generator
         if id(generator) not in self._states and not isinstance(generator, random.SystemRandom):
             self._states[id(generator)] = generator, get_state(generator)
 
@@ -58,15 +60,15 @@ def _are_equal(first: Any, second: Any) -> bool:
 
 
 def get_state(generator: Any) -> Any:
-    """The state of one of `GENERATORS`, of a global generator, or of the default generator of a device."""
+    """The state of a generator that `RandomStates` holds, or of the default generator of a device."""
     if isinstance(generator, torch.device):
         if generator.type == "cpu":
             return torch.get_rng_state()
         return torch.get_device_module(generator.type).get_rng_state(generator)
     if isinstance(generator, torch.Generator):
         return generator.get_state()
-    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        return getattr(generator, "bit_generator", generator).state
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
 
 
@@ -76,8 +78,8 @@ def set_state(generator: Any, state: Any) -> None:
             torch.set_rng_state(state)
         else:
             torch.get_device_module(generator.type).set_rng_state(state, generator)
-    elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        getattr(generator, "bit_generator", generator).state = state
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = state
     elif hasattr(generator, "setstate"):
         generator.setstate(state)
     else:

@@ -54,7 +54,7 @@ from .randomness import GENERATORS, RandomStates
 _DEPTH, _SEARCHED_LENGTH, _COPIED_LENGTH = 5, 256, 65536
 _CONSTANTS = frozenset({int, float, bool, str, bytes, type(None), torch.Size, torch.dtype, torch.device})
 _MAPPINGS, _SEQUENCES = (dict, OrderedDict, defaultdict, Counter), (list, tuple, set, deque)
-_ITERATORS = (type(iter([])), type(iter(())), type(iter(range(0))))
+_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _LIBRARIES = sys.stdlib_module_names | {"hsdp_runtime", "numpy", "torch", "torch_npu", "triton"}
 # An object with one of these serves other threads or files, so it must not be set back.
 _SHARED = (type(threading.Lock()), type(threading.RLock()), threading.Thread, queue.Queue, io.IOBase)
@@ -181,7 +181,7 @@ class _Search:
         return self.seen[id(value)][1]
 
     def _freeze_new(self, value: Any, depth: int) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _MAPPINGS or kind in _SEQUENCES or (isinstance(value, tuple) and hasattr(kind, "_make")):
             return self._freeze_container(value, depth)
         if isinstance(value, torch.Tensor):
@@ -211,7 +211,7 @@ class _Search:
         values = container.values() if kind in _MAPPINGS else container
         parts = [self.freeze(value, depth) for value in values]
         if kind in _MAPPINGS:
-            empty = partial(kind, container.default_factory) if kind is defaultdict else kind
+            empty: Any = partial(kind, container.default_factory) if kind is defaultdict else kind
             return Recipe(partial(_mapping, empty, list(container)), *parts)
         if issubclass(kind, tuple) and all(part is old for part, old in zip(parts, values, strict=True)):
             return container
