@@ -14,6 +14,7 @@ from .checkpointing import storages, tensors_in, version
 #: What compiles frames inside a compiled function, with that function's backend and options. Else None.
 Compiler = Any
 frame_compiler: Callable[[], Compiler] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+_GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 
 
 class LikeModuleCall:
@@ -57,10 +58,15 @@ def break_graph_if_replay_is_stale() -> None:
 
 def _check_overwritten_inputs(context: Any) -> None:
     graphs = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    inputs = _memory_of(graphs.root_tracer.graph.find_nodes(op="placeholder"))
     nodes = list(context.graph().nodes)
-    # The compiler's stand-ins for the inputs start at version 0, and so does each `.data`.
-    stale = inputs & _memory_of([node for node in nodes if any(map(version, _values_of([node])))])
+    given = _values_of([node for node in nodes if node.op == "placeholder"])
+    versions = [*zip(given, graphs.current_tracer._input_versions_at_beginning, strict=False)]
+    # `.data` has a version counter of its own, which starts at 0.
+    versions += [(data, 0) for data in _values_of([node for node in nodes if node.target is _GET_DATA])]
+    stale = {
+        storage for tensor, first in versions if version(tensor) != first for storage in storages(tensor)
+    }
+    stale &= _memory_of(graphs.root_tracer.graph.find_nodes(op="placeholder"))
     for node in nodes if stale else ():
         if stale & _memory_of(node.all_input_nodes):
             results = [node.args[0] if node.target is operator.setitem else node]
