@@ -45,4 +45,5 @@ $(STAMP): pyproject.toml setup.py $(wildcard csrc/*)
 
 $(STAMP)-dev: $(STAMP)
 	$(PIP) install -q -e '.[dev]'
+	$(PIP) install -q --no-deps liger-kernel  # its chunked losses run without triton, which is large
 	touch $@

@@ -23,7 +23,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import Shard
 
 from hsdp_runtime import build_optimizer, hsdp
-from hsdp_runtime.comm.host import HostChannel
+from hsdp_runtime.host.channel import HostChannel
 
 # The first step allocates the optimizer's state, and the second is the first to prefetch.
 _WARM_UP_STEPS = 2

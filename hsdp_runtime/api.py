@@ -11,21 +11,19 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .binding.calls import wrap_calls, wrapper_of
-from .binding.inputs import RoundingWatch
-from .binding.install import broadcast_buffers, install_parameter, retire, successor_of, table_of
+from .binding.install import broadcast_buffers, ignore_parameter, install_parameter, retire, successor_of
 from .binding.module import HSDPModule, check_names_are_free, sharded_class
 from .binding.weights import UnitBinding
 from .comm.accelerator import BufferPool
-from .comm.host import HostChannel
 from .comm.mesh import Topology, default_mesh
 from .compat.dtensor_subclass import honour_dispatch
 from .errors import HSDPError
+from .host.channel import HostChannel
 from .optim.guard import guard_optimizers
 from .options import Options, ShardLevel, parse_shard_level
 from .params.checks import ranks_of
 from .params.group import in_group_order
 from .params.param import ShardedParam, find_sharded, local_part
-from .params.tensor import ShardedTensor
 from .plan import Plan, UnitPlan
 from .recompute import ActivationCheckpointConfig, plan_checkpointing
 from .scheduler.coordinator import coordinator_of
@@ -34,6 +32,7 @@ from .scheduler.runtime import Runtime
 from .scheduler.scheduler import HSDPScheduler
 from .selection import ParamMeshes, Units
 from .sizes import parse_bytes
+from .tensor.sharded import ShardedTensor
 
 
 def hsdp(
@@ -46,7 +45,7 @@ def hsdp(
     param_meshes: ParamMeshes | None = None,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
-    cast_inputs: bool = True,
+    cast_inputs: bool | None = None,
     uncast_inputs: Collection[str] = (),
     activation_checkpoint: str | ActivationCheckpointConfig | None = "off",
     comm_async: bool = True,
@@ -72,7 +71,6 @@ def hsdp(
             grad_scale,
             cpu_offload,
             parse_bytes(keep_gathered, "keep_gathered", allow_zero=True),
-            ignored_params is not None,
         )
         plan = Plan(module, units, ignored_params, param_meshes, topology, options)
         check_names_are_free(module)
@@ -147,7 +145,6 @@ def _shard(
     runtime.pool.pinned.expect(
         sum(local_part(param.stored).nbytes // meshes[param.mesh].shard.size for param in planned_params)
     )
-    rounding = RoundingWatch()
     bindings: dict[UnitPlan, UnitBinding] = {}
     for planned in plan.units:
         params = {
@@ -167,7 +164,7 @@ def _shard(
         traits, number = plan.traits(planned), coordinator.units_made
         unit = Unit(planned.name, number, in_group_order(params), traits, options, coordinator, runtime.pool)
         unit.is_root, planned.params = not bindings, []  # each unit's originals go before the next is moved
-        binding = bindings[planned] = UnitBinding(HSDPScheduler(unit, runtime), topology, rounding)
+        binding = bindings[planned] = UnitBinding(HSDPScheduler(unit, runtime), topology)
         for param in unit.params:
             for module, name in params[param].holders:
                 install_parameter(binding, param, module, name)
@@ -179,7 +176,7 @@ def _shard(
         sharded: Any = find_sharded(tied.original) or successor_of(tied.original)
         for module, name in tied.holders:
             install_parameter(sharded.scheduler().binding(), sharded, module, name)
-    for module, name in (holder for ignored in plan.ignored for holder in ignored.holders):
-        table_of(module).ignored.add(name)
     owners = {module: (plan.names[module], bindings[chain[-1]]) for module, chain in plan.chains.items()}
-    broadcast_buffers(owners, on_meta, topology)
+    for ignored in plan.ignored:
+        ignore_parameter(ignored.original, ignored.holders, owners, ignored.name in plan.marked_for_ddp)
+    broadcast_buffers(owners, on_meta, plan.marked_for_ddp, topology)

@@ -8,19 +8,19 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .binding.calls import bindings_in
-from .binding.install import SUCCESSOR, successor_of
+from .binding.install import SUCCESSOR, is_marked_for_ddp, successor_of
 from .binding.module import HSDPModule, unsharded
 from .comm.mesh import Topology
 from .params.layout import layout_for
 from .params.param import ShardedParam, find_sharded, local_part
-from .params.placement import box_of, cuts_of, part_of
-from .params.tensor import ShardedTensor, check_owner
-from .params.uninitialised import lacks_values, poison
+from .params.uninitialised import lacks_values, poison, with_values
 from .params.unsharded import UnshardedParameter
 from .scheduler.coordinator import coordinator_of
 from .scheduler.residency import Residency, Unit
 from .scheduler.runtime import Runtime
 from .scheduler.scheduler import HSDPScheduler
+from .tensor.placement import box_of, cuts_of, part_of
+from .tensor.sharded import ShardedTensor, check_owner
 
 #: What to do about experts that `hsdp()` cannot tell from copies of one tensor.
 EXPERTS_REMEDY = (
@@ -36,12 +36,14 @@ __all__ = [
     "check_owner",
     "cuts_of",
     "find_sharded",
+    "is_marked_for_ddp",
     "lacks_values",
     "layout_for",
     "local_part",
     "part_of",
     "poison",
     "successor_of",
+    "with_values",
 ]
 
 
@@ -52,14 +54,6 @@ def units_in(model: nn.Module) -> list[Unit]:
 def topologies_in(model: nn.Module) -> list[Topology]:
     """The meshes that the model is sharded over, the root's first. A plain model has none."""
     return list(dict.fromkeys(binding.topology for binding in bindings_in(model)))
-
-
-def ignores_params(params: Iterable[torch.Tensor]) -> Topology | None:
-    """The mesh of these parameters' model, if `hsdp()` left some of that model's parameters as they were."""
-    links = {sharded.scheduler: sharded.data_parallel for sharded in map(find_sharded, params) if sharded}
-    return next(
-        (mesh for link, mesh in links.items() if (it := link()) and it.unit.options.ignores_params), None
-    )
 
 
 def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
@@ -91,14 +85,14 @@ def uninitialised_tensors(model: nn.Module) -> list[torch.Tensor]:
         if unit.notice_edits():  # an edit is reported only once, so the scheduler would miss it
             binding.scheduler.runtime.residency.invalidate()
         found += [param.param for param in unit.params if param.uninitialised]
-        found += [buffer for buffer, _ in binding.uninitialised_buffers()]
+        found += [tensor for tensor, _ in binding.uninitialised_tensors()]
     return found
 
 
 def assume_initialised(model: nn.Module) -> None:
     """Let a model from the meta device run without values, as a simulation does."""
     for binding in bindings_in(model):
-        binding.meta_buffers = []
+        binding.meta_tensors = []
         for param in binding.scheduler.unit.params:
             param.uninitialised = False
 
@@ -124,37 +118,41 @@ def _schedulers(params: Iterable[torch.Tensor]) -> list[HSDPScheduler]:
     return [scheduler for link in links if (scheduler := link())]
 
 
-def meet(params: Iterable[torch.Tensor]) -> list[Runtime]:
-    """Inside `join()`, wait for all ranks and finish the gradients, before something that all must do."""
-    runtimes = list(dict.fromkeys(scheduler.runtime for scheduler in _schedulers(params)))
-    for coordinator in dict.fromkeys(runtime.coordinator for runtime in runtimes):
-        coordinator.mode.meet()
-    return runtimes
+def meet(params: Iterable[torch.Tensor], action: str) -> list[Runtime]:
+    """Wait for all ranks before an `action` that all must take. Inside `join()`, gradients become final."""
+    schedulers = _schedulers(params)
+    for coordinator in dict.fromkeys(scheduler.runtime.coordinator for scheduler in schedulers):
+        coordinator.mode.meet(f"calling {action}")
+    for scheduler in schedulers:
+        scheduler.unit.edits.require_none_lost()
+    return list(dict.fromkeys(scheduler.runtime for scheduler in schedulers))
 
 
-def wait_for_ranks(topology: Topology, what: str) -> bool:
-    """Inside `join()`, serve the other ranks until they come to this call too. Returns whether they did."""
-    return coordinator_of(topology.channel).mode.agree_on_read(topology.channel.ranks, what, must=True)
+def wait_for_ranks(topology: Topology, action: str) -> bool:
+    """Serve the other ranks until they come to this `action` too. Returns False if they never will."""
+    return coordinator_of(topology.channel).mode.wait_for_ranks(f"calling {action}")
 
 
 def require_final_gradients(params: Iterable[torch.Tensor], action: str) -> None:
-    """Raise if any of `params` is pending from `no_sync()`. Inside `join()`, all ranks meet here."""
-    for runtime in meet(params):
+    """All ranks meet here. It raises if any of `params` is pending from `no_sync()`."""
+    for runtime in meet(params, action):
         runtime.require_final_gradients(action)
 
 
 def begin_step(params: Iterable[torch.Tensor]) -> None:
-    """An optimizer is about to step, on every rank, so its operators need not agree on that one by one."""
-    for runtime in meet(params):
+    """An optimizer is about to step, on every rank, so its writes need not wait for the others one by one."""
+    for runtime in meet(params, "optimizer.step()"):
         runtime.require_final_gradients("optimizer.step()")
         runtime.coordinator.mode.is_stepping = True
 
 
 def weights_changed(params: Iterable[torch.Tensor]) -> None:
     """Call on every rank after writing shards through their local tensors, and after an optimizer's step."""
-    sharded = [param for param in params if type(param) is ShardedTensor]
+    sharded = [param for param in params if isinstance(param, ShardedTensor)]
     for param in sharded:
         param.origin.written = True
+        if not param.origin.stamp[1]:  # no operator has counted the write
+            param.origin.note_change()
     schedulers = _schedulers(sharded)
     for runtime in dict.fromkeys(scheduler.runtime for scheduler in schedulers):
         runtime.coordinator.mode.is_stepping = False

@@ -37,7 +37,8 @@ class Options:
     level: ShardLevel
     param_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
-    cast_inputs: bool
+    #: True casts at a unit's edge, None where a weight is used, and False nowhere.
+    cast_inputs: bool | None
     uncast_inputs: Collection[str]
     comm_async: bool
     prefetch: int
@@ -45,14 +46,14 @@ class Options:
     cpu_offload: bool
     #: In bytes.
     keep_gathered: int
-    ignores_params: bool
 
     def __post_init__(self) -> None:
         for name in ("param_dtype", "reduce_dtype"):
             value = getattr(self, name)
             valid = value is None or (isinstance(value, torch.dtype) and value in _FLOATS)
             self._require(name, valid, f"None or one of {', '.join(map(str, _FLOATS))}")
-        for name in ("cast_inputs", "comm_async", "cpu_offload"):
+        self._require("cast_inputs", isinstance(self.cast_inputs, bool | None), "None, True or False")
+        for name in ("comm_async", "cpu_offload"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         names = [self.uncast_inputs] if isinstance(self.uncast_inputs, str) else self.uncast_inputs
         are_names = isinstance(names, Collection) and all(isinstance(name, str) for name in names)

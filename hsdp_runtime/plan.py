@@ -1,6 +1,6 @@
 """What `hsdp()` will do to a model: its units, and the owner of each parameter. Changes nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from .binding.calls import wrapper_of
 from .binding.install import successor_of
@@ -16,6 +17,7 @@ from .comm.mesh import Topology
 from .compat.modules import buffer_table, child_table, parameter_table
 from .compat.subclasses import is_wrapper
 from .errors import HSDPError
+from .huggingface.precision import kept_in_fp32
 from .options import Options, ShardLevel
 from .params.checks import encoding_for, find_problem
 from .params.encoding import PLAIN, Encoding
@@ -34,6 +36,8 @@ class ParamPlan:
     #: From `param_meshes`.
     mesh: DeviceMesh | None = None
     encoding: Encoding = PLAIN
+    #: The model asks for it to be computed in fp32.
+    keeps_fp32: bool = False
 
     @property
     def stored(self) -> torch.Tensor:
@@ -41,10 +45,15 @@ class ParamPlan:
         return self.encoding.outline(self.original)
 
     def param_dtype(self, options: Options) -> torch.dtype | None:
-        """Batch norm needs its weights in the dtype of its running statistics, and buffers are not cast."""
+        """Batch norm needs its weights in the dtype of its running statistics, and buffers are not cast. An
+        embedding with `max_norm` updates its weight as it runs.
+        """
         statistics = (buffer_table(module).get("running_mean") for module, _ in self.holders)
         is_bound = any(each is not None and each.dtype is self.original.dtype for each in statistics)
-        return None if is_bound or self.encoding.is_packed else options.param_dtype
+        is_bound |= any(getattr(module, "max_norm", None) is not None for module, _ in self.holders)
+        if is_bound or self.encoding.is_packed:
+            return None
+        return torch.float32 if self.keeps_fp32 else options.param_dtype
 
 
 @dataclass(eq=False)
@@ -89,12 +98,19 @@ class Plan:
         self.ignored: list[ParamPlan] = []
         #: Tied to a parameter that an earlier `hsdp()` has sharded, and so left to that one's unit.
         self.tied_to_earlier: list[ParamPlan] = []
-        self._assign_owners(_ignored_ids(ignored, model))
+        #: The tensors of which each rank has its own, as the model tells DDP.
+        self.marked_for_ddp = _marked_for_ddp(self.names)
+        ignored = _ignored_ids(ignored, model)
+        fresh = [each for each in model.parameters() if not (find_sharded(each) or successor_of(each))]
+        chosen = {} if meshes is None else choose_meshes(model, meshes, set(map(id, fresh)) - ignored)
+        for name, each in model.named_parameters(remove_duplicate=False):
+            if name in self.marked_for_ddp and id(each) not in chosen and not isinstance(each, DTensor):
+                ignored.add(id(each))
+        self._assign_owners(ignored)
         originals = [param for unit in self.units for param in unit.params]
-        candidates = {id(param.original) for param in originals}
-        chosen = {} if meshes is None else choose_meshes(model, meshes, candidates)
+        in_fp32 = kept_in_fp32(model, options.param_dtype)
         for param in originals:
-            param.mesh = chosen.get(id(param.original))
+            param.mesh, param.keeps_fp32 = chosen.get(id(param.original)), id(param.original) in in_fp32
             if problem := find_problem(param.original, topology.mesh, param.mesh):
                 raise HSDPError(f"Parameter '{param.name}' {problem}.")
             param.encoding = encoding_for(param.original)
@@ -175,6 +191,7 @@ class Plan:
             name: buffer
             for module in self.chains
             for name, buffer in module.named_buffers(self.names[module], False, remove_duplicate=False)
+            if name not in self.marked_for_ddp
         }
 
     def on_meta(self) -> list[str]:
@@ -184,6 +201,15 @@ class Plan:
         tensors = {p.name: p.original for unit in self.units for p in unit.params if leads[p.mesh]}
         buffers = self._buffers() if is_first else {}
         return [name for name, tensor in (tensors | buffers).items() if tensor.is_meta]
+
+
+def _marked_for_ddp(names: dict[nn.Module, str]) -> set[str]:
+    return {
+        f"{prefix}.{name}".removeprefix(".")
+        for module, prefix in names.items()
+        if isinstance(marked := getattr(module, "_ddp_params_and_buffers_to_ignore", None), Collection)
+        for name in marked
+    }
 
 
 def _ignored_ids(ignored: Any, model: nn.Module) -> set[int]:

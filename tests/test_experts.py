@@ -325,7 +325,7 @@ def test_a_weight_with_few_rows_behaves_as_a_whole_tensor():
             up[1].mul_(2)
             down[0, 2:5] = 0.25
             down.view(-1)[::3] += 0.1
-        with t.unsharded(model, writeback=True), torch.no_grad():
+        with t.unsharded(model), torch.no_grad():
             model.layers[1].experts.down[1, 6] = 1.0
         return full(up.sum(0)), full(down[0].T), t.fit(copy.deepcopy(model), steps=1)
 

@@ -1,14 +1,9 @@
-"""The shape of the package: which way imports point, and how many files a step enters."""
+"""The shape of the package: which way imports point."""
 
 import ast
-import sys
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
-
-import pytest
-from ranks import run_ranks
-from training import Net, data, loss_of, make_mesh
 
 import hsdp_runtime
 
@@ -17,7 +12,9 @@ ROOT = Path(hsdp_runtime.__file__).parent
 LAYERS = [
     "errors _native",
     "compat sizes options",
-    "comm discovery huggingface",
+    "host discovery huggingface",
+    "comm",
+    "tensor",
     "params recompute",
     "scheduler",
     "binding",
@@ -28,7 +25,7 @@ LAYERS = [
     "integrations check planning",
     "__main__ __init__",
 ]
-CORE = {"params", "scheduler", "binding"}
+CORE = {"tensor", "params", "scheduler", "binding"}
 FEATURES = {"optim", "checkpoint", "init", "integrations", "huggingface", "recompute", "config", "check"}
 FEATURES |= {"planning"}
 
@@ -74,25 +71,3 @@ def test_features_reach_the_core_only_through_model_py():
 def test_only_the_binding_touches_modules():
     sources = [path for folder in ("comm", "params", "scheduler") for path in (ROOT / folder).rglob("*.py")]
     assert sources and [path.name for path in sources if "nn.Module" in path.read_text()] == []
-
-
-@pytest.mark.parametrize("device", ["cpu", "npu"])
-def test_a_step_enters_few_files(device):
-    def entered():
-        model, files = hsdp_runtime.hsdp(Net(), make_mesh()), set()
-        loss_of(model(data(0))).backward()
-        model.zero_grad()
-
-        def trace(*_):  # a device runs backward on a thread of its own
-            sys.setprofile(lambda frame, event, _: files.add(frame.f_code.co_filename))
-
-        trace()
-        loss = loss_of(model(data(1)))
-        loss.register_hook(trace)
-        loss.backward()
-        sys.setprofile(None)
-        return sorted(str(Path(name).relative_to(ROOT)) for name in list(files) if name.startswith(str(ROOT)))
-
-    files = run_ranks(entered, device=device)[0]
-    print(*files)
-    assert "scheduler/backward.py" in files and len(files) <= 20

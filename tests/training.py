@@ -15,15 +15,15 @@ from torch.distributed.tensor import DTensor
 import hsdp_runtime
 from hsdp_runtime import hsdp
 
-WIDTH = 5  # odd, so that shards are uneven
+WIDTH, HIDDEN = 5, 9  # odd, so that shards are uneven
 
 
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
-        self.expand = nn.Linear(WIDTH, 9)
-        self.shrink = nn.Linear(9, WIDTH)
+        self.expand = nn.Linear(WIDTH, HIDDEN)
+        self.shrink = nn.Linear(HIDDEN, WIDTH)
 
     def branch(self, x):
         return self.shrink(torch.tanh(self.expand(self.norm(x))))
@@ -136,8 +136,8 @@ class Trainer:
     def join(self, model):
         return model.join() if self.sharded else nullcontext()
 
-    def unsharded(self, model, writeback=False):
-        return model.unsharded(writeback) if self.sharded else nullcontext()
+    def unsharded(self, model):
+        return model.unsharded() if self.sharded else nullcontext()
 
     def clip(self, model, *args):
         clip = hsdp_runtime.clip_grad_norm_ if self.sharded else torch.nn.utils.clip_grad_norm_

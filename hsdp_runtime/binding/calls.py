@@ -15,14 +15,24 @@ from torch import nn
 
 from ..compat.autograd import in_backward
 from ..compat.compiler import LikeModuleCall, frame_compiler, skip_when_compiling
-from ..compat.modules import CALL, COMPILED_CALL, show_call_to_compiler, without_compile_wrapper
+from ..compat.modules import (
+    CALL,
+    COMPILED_CALL,
+    replays_itself,
+    show_call_to_compiler,
+    without_compile_wrapper,
+)
 from ..scheduler.backward import Call
+from ..scheduler.residency import Unit
 from ..scheduler.scheduler import HSDPScheduler
-from .inputs import InputCast, tensors_in
+from .inputs import InputCast, has_other_floats, tensors_in
+from .precision import CAST_AT_USE
 from .weights import StructureWatch, UnitBinding, WeakModule
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+#: Stands for the output of a call that has raised.
+_FAILED = object()
 
 
 class _Frame:
@@ -35,9 +45,8 @@ class _Frame:
         self.cast: InputCast | None = None
 
     def close(self, output: Any) -> None:
-        self.scheduler.post_forward(
-            self.call, (output,) if type(output) is torch.Tensor else [*tensors_in(output)]
-        )
+        outputs = (output,) if type(output) is torch.Tensor else [*tensors_in(output)]
+        self.scheduler.post_forward(self.call, None if output is _FAILED else outputs)
         if self.cast:
             self.cast.undo()
 
@@ -53,21 +62,48 @@ def _positional_names(function: Callable[..., Any]) -> list[str]:
     ]
 
 
+def _mixes_dtypes(unit: Unit, args: Args, kwargs: Kwargs) -> bool:
+    dtype = unit.options.param_dtype if unit.options.cast_inputs is None else None
+    return dtype is not None and (unit.has_mixed_dtypes or has_other_floats((args, kwargs), dtype))
+
+
+def _cast_at_use(scheduler: HSDPScheduler) -> None:
+    """A call may return other floats too, so the casting goes on until the outermost call ends."""
+    if CAST_AT_USE.start() and scheduler.runtime.stack:
+        scheduler.runtime.stack[0].append(CAST_AT_USE.stop)
+
+
 def _enter(
-    binding: UnitBinding, entry: object, is_member: bool, function: Any, args: Args, kwargs: Kwargs
+    binding: UnitBinding,
+    module: nn.Module,
+    entry: object,
+    is_member: bool,
+    function: Any,
+    args: Args,
+    kwargs: Kwargs,
 ) -> _Frame | None:
-    scheduler = binding.scheduler
-    call = scheduler.pre_forward(entry, is_member, binding.show) if is_member or not binding.running else None
+    scheduler, options = binding.scheduler, binding.scheduler.unit.options
+    mixes = _mixes_dtypes(scheduler.unit, args, kwargs)
+    binding.has_cast |= mixes
+    # In backward, a mode lasts until the node is done, which covers a replay and a Function's own backward.
+    on_unpack = CAST_AT_USE.start if mixes else None
+    # A replay must save what its first pass did. A submodule cannot tell whether that had our hooks, and a
+    # composable checkpoint's first pass hid them under its own.
+    may_hook = is_member and not (in_backward() and replays_itself(module))
+    is_inner = binding.running and not is_member
+    call = None if is_inner else scheduler.pre_forward(entry, is_member, binding.show, may_hook, on_unpack)
+    if mixes:
+        _cast_at_use(scheduler)
     if call is None:
         return None
-    frame, options = _Frame(scheduler, call, args, kwargs), scheduler.unit.options
+    frame = _Frame(scheduler, call, args, kwargs)
     if options.param_dtype and options.cast_inputs:
         try:
-            frame.cast = InputCast(options.param_dtype, options.uncast_inputs, binding.rounding)
+            frame.cast = InputCast(options.param_dtype, options.uncast_inputs)
             names = _positional_names(function)[entry != "forward" :]  # a method's `args` hold the module
             frame.args, frame.kwargs = frame.cast.apply(args, kwargs, names)
         except BaseException:
-            scheduler.post_forward(call, ())
+            scheduler.post_forward(call, None)
             raise
     return frame
 
@@ -101,7 +137,7 @@ class CallWrapper(LikeModuleCall):
         if not self.binding.scheduler.runtime.stack and not in_backward():
             self._watch.check(module)
         function = self.wrapped or MethodType(getattr(type(module), CALL), module)
-        return function, _enter(self.binding, id(module), self.is_member, self._forward, args, kwargs)
+        return function, _enter(self.binding, module, id(module), self.is_member, self._forward, args, kwargs)
 
 
 def _run(open_call: Callable[[Args, Kwargs], Opened], args: Args, kwargs: Kwargs) -> Any:
@@ -109,7 +145,7 @@ def _run(open_call: Callable[[Args, Kwargs], Opened], args: Args, kwargs: Kwargs
     function, frame = _before(open_call, args, kwargs) if compiling else open_call(args, kwargs)
     if frame is None:
         return function(*args, **kwargs)
-    output = None
+    output = _FAILED
     try:
         output = function(*frame.args, **frame.kwargs)
         return output
@@ -144,11 +180,14 @@ def wrap_method(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         if wrapper is None or wrapper.binding.running:
             return method, None
         if name == "forward":
-            return method, _enter(wrapper.binding, name, False, method, args, kwargs)
+            return method, _enter(wrapper.binding, args[0], name, False, method, args, kwargs)
         if next(tensors_in((args[1:], kwargs)), None) is None:
             return method, None
-        wrapper.binding.scheduler.runtime.begin_method()
-        return method, _Frame(wrapper.binding.scheduler, None, args, kwargs)
+        scheduler = wrapper.binding.scheduler
+        scheduler.runtime.begin_method()
+        if _mixes_dtypes(scheduler.unit, args[1:], kwargs):
+            _cast_at_use(scheduler)
+        return method, _Frame(scheduler, None, args, kwargs)
 
     @functools.wraps(method)
     def wrapped(*args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,6 @@
 """Finding the tensors in a unit's arguments and results, and casting its inputs."""
 
 import copy
-import re
-import warnings
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import is_dataclass
 from types import SimpleNamespace
@@ -12,11 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat.autograd import internal, untransformed
 from ..compat.tensors import version_of
+from .precision import is_castable
 
 _MAX_DEPTH = 4
-_TIME_OR_POSITION = re.compile(r"^ts?$|time|sigma|^pos|_pos|position|freq|angle|rope|rotary", re.IGNORECASE)
 
 
 def tensors_in(value: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.Tensor]:
@@ -30,54 +26,30 @@ def tensors_in(value: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.Tensor]:
         yield from tensors_in(vars(value), min(depth, 1))
 
 
-class RoundingWatch:
-    """Warns once for a model, when a cast rounds what looks like a time or a position."""
-
-    def __init__(self) -> None:
-        self._looks: Counter[str] = Counter()
-        self._has_warned = False
-
-    @internal()
-    def check(self, name: str, value: torch.Tensor, cast: torch.Tensor, is_first_argument: bool) -> None:
-        # Looking makes the host wait for the device, so each name gets only two looks.
-        if self._has_warned or self._looks[name] >= 2 or cast.itemsize >= value.itemsize:
-            return
-        self._looks[name] += 1
-        is_named = _TIME_OR_POSITION.search(name) is not None
-        is_side_input = not value.requires_grad and (value.dim() <= 1 or not is_first_argument)
-        if (
-            type(value) is torch.Tensor
-            and value.layout is torch.strided
-            and value.numel()
-            and (is_named or is_side_input)
-            and untransformed(value) is value
-        ):
-            # The huge negative numbers of a mask do not count.
-            error = torch.where(value.abs() < 2**24, value - cast, 0).abs().max().item()
-            if error > (0 if is_named else 0.25):
-                self._has_warned = True
-                warnings.warn(
-                    f"Casting the input '{name}' to {cast.dtype} rounds it by up to {error:.2g}. "
-                    f'If it is a time or a position, pass uncast_inputs=["{name}"] to hsdp().',
-                    stacklevel=2,
-                )
+def has_other_floats(value: Any, dtype: torch.dtype, depth: int = _MAX_DEPTH + 1) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.dtype is not dtype and is_castable(value)
+    items = (
+        (value if type(value) is tuple else (_items(value) or {}).values())
+        if depth and value is not None
+        else ()
+    )
+    return any(has_other_floats(item, dtype, depth - 1) for item in items)
 
 
 class InputCast:
-    """Casts floating-point inputs. Containers are copied only if need be, and `undo` passes edits back."""
+    """For `cast_inputs=True`. Containers are copied only if need be, and `undo` passes edits back."""
 
-    def __init__(self, dtype: torch.dtype, uncast: Collection[str], watch: RoundingWatch) -> None:
-        self._dtype, self._uncast, self._watch = dtype, uncast, watch
+    def __init__(self, dtype: torch.dtype, uncast: Collection[str]) -> None:
+        self._dtype, self._uncast = dtype, uncast
         self._casts: dict[int, Any] = {}
         self._originals: dict[int, Any] = {}
         self._versions: dict[int, int] = {}
-        self._first: Any = None
 
     def apply(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """`names` are those of the positional parameters."""
-        self._first = next(iter((*args, *kwargs.values())), None)
         named = ((names[at] if at < len(names) else f"args[{at}]", value) for at, value in enumerate(args))
         return (
             tuple(self._apply(name, value, _MAX_DEPTH - 1) for name, value in named),
@@ -96,10 +68,9 @@ class InputCast:
 
     def _cast(self, name: str, value: Any, depth: int) -> Any:
         if isinstance(value, torch.Tensor):
-            if not value.is_floating_point() or value.dtype == self._dtype or value.itemsize == 1:
+            if value.dtype is self._dtype or not is_castable(value):
                 return value
             cast = value.to(self._dtype)
-            self._watch.check(name, value, cast, value is self._first)
             if not cast.is_inference():
                 self._versions[id(cast)] = version_of(cast)
             return cast

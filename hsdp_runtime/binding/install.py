@@ -12,12 +12,18 @@ from ..compat.modules import CONVERT, buffer_table, parameter_table, set_paramet
 from ..compat.subclasses import is_wrapper, take_apart
 from ..errors import HSDPError
 from ..params.encoding import PLAIN
-from ..params.param import Link, ShardedParam, find_sharded
-from ..params.tensor import check_owner
+from ..params.param import Link, ShardedParam
+from ..params.uninitialised import with_values
+from ..tensor.sharded import check_owner
 from .convert import Converter
+from .precision import cast_recurrent_input
 from .weights import ParameterTable, UnitBinding, WeakModule
 
 SUCCESSOR = "_hsdp_successor"
+#: The attribute that DDP gives the parameters which a model asks it to leave alone.
+_MARKED_FOR_DDP = "_ddp_ignored"
+#: For each module: its name, and the binding of the unit that it lies in.
+Owners = dict[nn.Module, tuple[str, UnitBinding]]
 
 
 def table_of(module: nn.Module) -> ParameterTable:
@@ -35,21 +41,43 @@ def install_parameter(binding: UnitBinding, param: ShardedParam, module: nn.Modu
         vars(module)[CONVERT] = Converter(module)
         if isinstance(module, nn.RNNBase):
             binding.recurrent.append(WeakModule(module))
+            if param.param_dtype and binding.scheduler.unit.options.cast_inputs is None:
+                module.register_forward_pre_hook(cast_recurrent_input, with_kwargs=True)
     setattr(module, name, param.param)
     param.encoding.adopt(module)
     table.owners[name] = (binding, index)
     binding.attributes.append((WeakModule(module), name, index))
 
 
+def ignore_parameter(
+    param: torch.Tensor, holders: list[tuple[nn.Module, str]], owners: Owners, is_marked: bool
+) -> None:
+    """One that the model has marked for DDP moves to the device with the others, but keeps its values."""
+    device = owners[holders[0][0]][1].topology.device
+    if is_marked and not param.is_meta and param.device != device:
+        param = with_values(param, param.detach().to(device))
+    if is_marked:
+        setattr(param, _MARKED_FOR_DDP, True)
+    for module, name in holders:
+        table, (prefix, binding) = table_of(module), owners[module]
+        table[name] = param
+        table.ignored.add(name)
+        if param.is_meta:
+            binding.meta_tensors.append((WeakModule(module), name, f"{prefix}.{name}".removeprefix(".")))
+
+
+def is_marked_for_ddp(param: torch.Tensor) -> bool:
+    return getattr(param, _MARKED_FOR_DDP, False)
+
+
 def _check_loaded_state(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    """`load_state_dict` always copies into the shards, even with `assign`. It would reword our refusals."""
-    metadata["assign_to_params_buffers"] = False
-    for name, param in parameter_table(module).items():
-        key, sharded = prefix + name, find_sharded(param)
-        if sharded is None:
-            continue
+    """Prepare the values for the shards. It raises here, as `load_state_dict` would reword our refusals."""
+    table = table_of(module)
+    for name, (binding, index) in table.owners.items():
+        key, sharded = prefix + name, binding.scheduler.unit.params[index]
+        param = sharded.param
         value, encoding = state.get(key), sharded.encoding
         if isinstance(value, DTensor) and value.device_mesh == param.device_mesh:
             check_owner(value, param)
@@ -59,6 +87,17 @@ def _check_loaded_state(
             state[key] = take_apart(value)[0][0]
         if extra := [each for each in encoding.extra_state() if f"{key}.{each}" in state]:
             encoding.load_extra_state({each: state.pop(f"{key}.{each}") for each in extra})
+        value = state.get(key)
+        if (
+            metadata.get("assign_to_params_buffers")
+            and isinstance(value, torch.Tensor)
+            and value.shape == param.shape
+        ):
+            # The parameter must stay the object that it is, so it takes the value's dtype and a copy.
+            sharded.convert(partial(torch.Tensor.to, dtype=value.dtype))
+            with torch.no_grad():
+                table[name].copy_(value)
+            state[key] = param
 
 
 def retire(original: torch.Tensor, sharded: ShardedParam) -> None:
@@ -81,22 +120,23 @@ def _refuse_gradient(name: str, grad: torch.Tensor) -> None:
     )
 
 
-def broadcast_buffers(
-    modules: dict[nn.Module, tuple[str, UnitBinding]], on_meta: set[str], topology: Topology
-) -> None:
+def broadcast_buffers(modules: Owners, on_meta: set[str], left_alone: set[str], topology: Topology) -> None:
     """Move the modules' buffers to the device with the first rank's values, or note that they have none."""
     moved: dict[torch.Tensor, torch.Tensor] = {}
     for module, (prefix, binding) in modules.items():
         table = buffer_table(module)
         for name, buffer in table.items():
-            if buffer is None or isinstance(buffer, DTensor):
+            if buffer is None:
                 continue
             full_name = f"{prefix}.{name}" if prefix else name
-            if full_name not in on_meta and buffer not in moved:
-                moved[buffer] = _broadcast(buffer, full_name, topology)
+            if full_name not in on_meta and buffer not in moved and not isinstance(buffer, DTensor):
+                if full_name not in left_alone:
+                    moved[buffer] = _broadcast(buffer, full_name, topology)
+                elif not buffer.is_meta:
+                    moved[buffer] = buffer.to(topology.device)
             table[name] = moved.get(buffer, buffer)
             if moved.get(buffer, buffer).is_meta:
-                binding.meta_buffers.append((WeakModule(module), name, full_name))
+                binding.meta_tensors.append((WeakModule(module), name, full_name))
 
 
 def _broadcast(buffer: torch.Tensor, name: str, topology: Topology) -> torch.Tensor:

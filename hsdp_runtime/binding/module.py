@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, wraps
 from typing import Any, NoReturn, cast
 
@@ -12,11 +12,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..compat.accelerate import RefusesPreparation
-from ..compat.modules import buffer_table
+from ..compat.modules import buffer_table, parameter_table
 from ..errors import HSDPError
-from ..params.uninitialised import poison
+from ..params.param import local_part
+from ..params.uninitialised import poison, with_values
 from ..scheduler.join import joined
 from ..scheduler.runtime import Runtime
+from ..scheduler.unsharded import in_full_precision
 from .calls import bindings_in, wrap_method
 from .weights import UnitBinding
 
@@ -57,8 +59,8 @@ class HSDPModule(nn.Module):
         """`set_requires_grad_sync` in FSDP2's spelling, which trainers look for."""
         self.set_requires_grad_sync(flag)
 
-    def unsharded(self, writeback: bool = False) -> AbstractContextManager[None]:
-        """Show whole weights in place of shards. With `writeback`, rank 0's edits to them are kept."""
+    def unsharded(self, writeback: bool = True) -> AbstractContextManager[None]:
+        """Show whole weights in place of shards. Rank 0's edits are kept, unless not `writeback`."""
         return unsharded(bindings_in(self), writeback)
 
     def join(self) -> AbstractContextManager[None]:
@@ -82,7 +84,7 @@ class HSDPModule(nn.Module):
                 scheduler.runtime.residency.invalidate()
             for param in scheduler.unit.params:
                 param.expect_values()
-        _allocate_buffers(self, home, recurse)
+        _allocate_others(self, home, recurse)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -110,28 +112,24 @@ def _runtimes(model: nn.Module) -> list[Runtime]:
     return list(dict.fromkeys(binding.scheduler.runtime for binding in bindings_in(model)))
 
 
-@contextmanager
-def unsharded(bindings: list[UnitBinding], writeback: bool) -> Iterator[None]:
-    for coordinator in dict.fromkeys(binding.scheduler.unit.coordinator for binding in bindings):
-        coordinator.mode.meet()
-    with ExitStack() as stack:
-        for binding in bindings:
-            if binding.scheduler.unit.params:
-                show = partial(binding.show, runs=False)
-                stack.enter_context(binding.scheduler.in_full_precision(show, writeback))
-        yield
+def unsharded(bindings: list[UnitBinding], writeback: bool) -> AbstractContextManager[None]:
+    return in_full_precision(
+        [(each.scheduler, partial(each.show, runs=False)) for each in bindings], writeback
+    )
 
 
-def _allocate_buffers(model: nn.Module, device: torch.device, recurse: bool) -> None:
-    """Give memory to the buffers that have none, marked so that they still count as uninitialised."""
+def _allocate_others(model: nn.Module, device: torch.device, recurse: bool) -> None:
+    """Give memory to buffers and ignored parameters, marked so that they still count as uninitialised."""
     made: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules() if recurse else [model]:
-        table = buffer_table(module)
-        for name, buffer in table.items():
-            if buffer is not None and buffer.is_meta:
-                if buffer not in made:
-                    made[buffer] = poison(torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
-                table[name] = made[buffer]
+        tables: list[dict[str, Any]] = [buffer_table(module), parameter_table(module)]
+        for table in tables:
+            for name, tensor in [*dict.items(table)]:
+                if tensor is not None and tensor.is_meta:
+                    if tensor not in made:
+                        local = torch.empty(local_part(tensor).shape, dtype=tensor.dtype, device=device)
+                        made[tensor] = with_values(tensor, poison(local))
+                    table[name] = made[tensor]
 
 
 def check_names_are_free(model: nn.Module) -> None:

@@ -20,16 +20,15 @@ from ..compat.autograd import in_backward
 from ..compat.modules import (
     CALL,
     COMPILED_CALL,
-    buffer_table,
     child_table,
     drop_cached_weights,
     parameter_table,
 )
 from ..errors import HSDPError
+from ..params.param import local_part
 from ..params.uninitialised import lacks_values
 from ..params.unsharded import UnshardedParameter
 from ..scheduler.scheduler import HSDPScheduler
-from .inputs import RoundingWatch
 
 
 class WeakModule(ref[nn.Module]):
@@ -43,18 +42,19 @@ class WeakModule(ref[nn.Module]):
 class UnitBinding:
     """Unsharded weights shadow the shards in each module's `__dict__`; the parameter tables never change."""
 
-    def __init__(self, scheduler: HSDPScheduler, topology: Topology, rounding: RoundingWatch) -> None:
+    def __init__(self, scheduler: HSDPScheduler, topology: Topology) -> None:
         self.scheduler, self.topology, scheduler.binding = scheduler, topology, ref(self)
-        self.rounding = rounding
         #: A module, its name for a parameter, and that parameter's index in the unit.
         self.attributes: list[tuple[WeakModule, str, int]] = []
         #: Submodules whose calls are wrapped, except while the unit runs, when that would only cost time.
         self.submodules: list[WeakModule] = []
         self.recurrent: list[WeakModule] = []
-        #: The buffers that came from the meta device, until they are seen to have values.
-        self.meta_buffers: list[tuple[WeakModule, str, str]] = []
+        #: The buffers and ignored parameters from the meta device, until they are seen to have values.
+        self.meta_tensors: list[tuple[WeakModule, str, str]] = []
         #: How many calls are computing with the weights.
         self.running = 0
+        #: Some call has cast its inputs at the weights. A replay of any submodule may then have to as well.
+        self.has_cast = False
         self._shown: list[list[torch.Tensor]] = []
         self._unwrapped: list[tuple[dict[str, Any], str, Any]] = []
 
@@ -63,26 +63,24 @@ class UnitBinding:
             raise HSDPError(
                 f"'{self.scheduler.name}' cannot be copied while it is gathered. Copy it between calls."
             )
-        twin = memo[id(self)] = UnitBinding(
-            *copy.deepcopy((self.scheduler, self.topology, self.rounding), memo)
-        )
-        for name in ("attributes", "submodules", "recurrent", "meta_buffers"):
+        twin = memo[id(self)] = UnitBinding(*copy.deepcopy((self.scheduler, self.topology), memo))
+        for name in ("attributes", "submodules", "recurrent", "meta_tensors"):
             setattr(twin, name, copy.deepcopy(getattr(self, name), memo))
         return twin
 
     def show(self, weights: list[torch.Tensor], runs: bool = True) -> Callable[[], None]:
         """Put the weights on the modules, and return what takes them off again."""
-        if runs and self.meta_buffers:
-            for _, name in self.uninitialised_buffers():
+        if runs and self.meta_tensors:
+            for _, name in self.uninitialised_tensors():
                 raise HSDPError(
-                    f"The buffer '{name}' was built on the meta device and has no values yet. "
+                    f"'{name}' was built on the meta device and has no values yet. "
                     "Call load_pretrained(), load() or init_weights() first, or assign it."
                 )
-            self.meta_buffers = []
+            self.meta_tensors = []
         self._shown.append(weights)
         self._write()
         self.running += runs
-        if runs and self.running == 1:
+        if runs and self.running == 1 and (self.scheduler.runtime.stack or not self.has_cast):
             self._unwrap_submodules()
         return partial(self._hide, weights, runs)
 
@@ -137,13 +135,13 @@ class UnitBinding:
         is_weight = any(weights[index] is value for weights in self._shown)
         return self.scheduler.unit.shards[index] if is_weight else value
 
-    def uninitialised_buffers(self) -> list[tuple[torch.Tensor, str]]:
+    def uninitialised_tensors(self) -> list[tuple[torch.Tensor, str]]:
         found = (
-            (buffer_table(module).get(name), full_name)
-            for weak, name, full_name in self.meta_buffers
+            (getattr(module, name, None), full_name)
+            for weak, name, full_name in self.meta_tensors
             if (module := weak()) is not None
         )
-        return [(buffer, name) for buffer, name in found if buffer is not None and lacks_values(buffer)]
+        return [(each, name) for each, name in found if each is not None and lacks_values(local_part(each))]
 
 
 class ParameterTable(dict[str, Any]):

@@ -3,7 +3,7 @@
 import textwrap
 from collections import Counter
 
-from ..comm.report import rank_list
+from ..host.report import rank_list
 from ..statistics import format_table
 from .outcome import BY_SEVERITY, PASSED, SKIPPED, Outcome
 

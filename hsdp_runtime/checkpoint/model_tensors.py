@@ -9,17 +9,19 @@ from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
 from ..compat.modules import buffer_table, parameter_table, without_compile_wrapper
+from ..compat.tensors import spec_of
 from ..errors import HSDPError
 from ..model import (
     as_parameter,
     find_sharded,
     full_tensors,
     is_unsharded,
-    meet,
+    local_part,
     part_of,
     topologies_in,
     uninitialised_tensors,
     weights_changed,
+    with_values,
 )
 from .ranks import ModelRanks
 
@@ -48,9 +50,13 @@ class TensorEntry:
                 full = self.sharded.encoding.quantise(full)
             self.sharded.local.copy_(part_of(full, self.sharded.spec))
         elif self.uninitialised:
-            self._value = full.detach().to(self._device, self.tensor.dtype, copy=True).contiguous()
+            local = self._own_part(full).detach().to(self._device, self.tensor.dtype, copy=True).contiguous()
+            self._value = with_values(self.tensor, local)
         else:
-            self.tensor.copy_(full)
+            local_part(self.tensor).copy_(self._own_part(full))
+
+    def _own_part(self, full: torch.Tensor) -> torch.Tensor:
+        return part_of(full, spec_of(self.tensor)) if isinstance(self.tensor, DTensor) else full
 
     def read(self) -> torch.Tensor:
         """An unsharded copy on the host. For a sharded tensor, this is a collective."""
@@ -61,12 +67,11 @@ class TensorEntry:
             self.sharded.uninitialised = False
             increment_version(self.tensor)
         elif self._value is not self.tensor:
-            value = self._value
-            if isinstance(self.tensor, nn.Parameter):
-                value = nn.Parameter(value, self.tensor.requires_grad)
             for module, name in self.places:
-                (parameter_table if name in parameter_table(module) else buffer_table)(module)[name] = value
-            self.tensor = self._value = value
+                (parameter_table if name in parameter_table(module) else buffer_table)(module)[name] = (
+                    self._value
+                )
+            self.tensor = self._value
         self.uninitialised = False
 
 
@@ -84,7 +89,6 @@ class ModelTensors:
     def __init__(self, model: nn.Module, action: str) -> None:
         self.model: nn.Module = without_compile_wrapper(model)
         self.action, self.ranks = action, ModelRanks(self.model, action)
-        meet(self.model.parameters())
         topologies = topologies_in(self.model)
         firsts = self.ranks.all_gather(topologies[0].first_rank if topologies else self.ranks.global_ranks[0])
         #: Whether this is the mesh's first rank; under tensor parallelism there are several such meshes.

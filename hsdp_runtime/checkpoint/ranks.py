@@ -12,10 +12,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..comm.host import HostChannel, host_channel
 from ..comm.mesh import current_device
 from ..comm.pipeline import PipelineGroup, as_process_group
 from ..errors import HSDPError
+from ..host.channel import HostChannel, host_channel
 from ..model import meet, topologies_in
 from .manifest import DamagedCheckpoint
 
@@ -43,6 +43,7 @@ class ModelRanks:
     def __init__(self, model: Model, action: str, group: PipelineGroup | None = None) -> None:
         self.modules, self._action = modules_of(model, action), action
         self._rank = dist.get_rank() if dist.is_initialized() else 0
+        meet(self.parameters(), action)  # other ranks may be reading, or inside `join()`
         self._channel, self.device = _connect(self.modules, self._rank)
         self.global_ranks = own_stage = self._channel.ranks
         #: Tensor-parallel peers have the same data-parallel rank.
@@ -55,7 +56,6 @@ class ModelRanks:
         firsts = [own_stage[0]]
         if group is not None:
             group = as_process_group(group, action)
-            meet(self.parameters())
             groups = self.distinct(dist.get_process_group_ranks(group))
             self._channel = host_channel(list({rank for each in groups for rank in each}), group, self.device)
             self.global_ranks = self._channel.ranks

@@ -1,1 +1,1 @@
-"""Collectives, streams and the host channel: the only package that knows a backend."""
+"""Collectives, streams and buffers: the only package that knows a backend."""

@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..compat import distributed as backend
-from .host import HostChannel
+from ..host.channel import HostChannel
 
 KINDS = GATHER, REDUCE_SCATTER, ALL_REDUCE = "all-gather", "reduce-scatter", "all-reduce"
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 #: For each process group, the channel of the mesh that it was last seen in.
 channels_of_groups: WeakKeyDictionary[dist.ProcessGroup, HostChannel] = WeakKeyDictionary()
-_NO_CHANNEL = HostChannel([], None)
+_NO_CHANNEL = HostChannel([0], None)
 
 
 class Transfer:
@@ -37,41 +37,42 @@ class Transfer:
     def __del__(self) -> None:
         # If a message's buffer dies first, gloo stops reading from that peer for good.
         if self.works and self._label is not None and self._channel is not _NO_CHANNEL:
-            self._channel.orphans.append((self.works, self.buffers))
+            self._channel.log.orphans.append((self.works, self.buffers))
 
     def launch(self, channel: HostChannel, collective: Callable[..., Any], *args: Any) -> None:
         """Call `collective`, which returns a `Work`. That can block too, as when a device's queue is full."""
-        if channel.failure is not None:
-            channel.require_working()
-        self._channel, channel.launches = channel, channel.launches + 1
-        if channel.launches_to_skip:
-            channel.launches_to_skip -= 1
+        link, log = channel.link, channel.log
+        if link.failure is not None:
+            link.require_working()
+        self._channel, log.launches = channel, log.launches + 1
+        if log.launches_to_skip:
+            log.launches_to_skip -= 1
             return
         what, start = self._label or "a collective", monotonic()
-        channel.waiting, channel.launching, channel.progress = what, self._label, channel.progress + 1
+        link.waiting, log.launching, link.progress = what, self._label, link.progress + 1
         try:
             self.works.append(collective(*args))
         except BaseException as error:
-            channel.launches -= 1
+            log.launches -= 1
             if _comes_from_the_network(error):
-                raise channel.give_up(what, start, _cause(error)) from error
+                raise link.give_up(what, start, _cause(error)) from error
             raise
         finally:
-            channel.waiting = channel.launching = None
+            link.waiting = log.launching = None
 
     def wait(self, what: str) -> float:
         """Make the current stream wait; on a CPU that is the host. Returns the host's seconds."""
         # On HCCL a second wait, or a Work kept alive, affects later collectives on the same storage.
-        works, self.works, channel, start = self.works, [], self._channel, monotonic()
-        channel.waiting = what
+        works, self.works, link, start = self.works, [], self._channel.link, monotonic()
+        link.waiting = what
         try:
             for work in works:
                 work.wait()
         except RuntimeError as error:
-            raise channel.give_up(what, start, _cause(error)) from error
+            raise link.give_up(what, start, _cause(error)) from error
         finally:
-            channel.waiting = None
-        channel.note_wait(what)
+            link.waiting, link.progress = None, link.progress + 1
+        self._channel.log.note_wait(what)
         self.buffers = []
         return monotonic() - start
 
@@ -201,7 +202,7 @@ class Traffic:
         """`contents` tells apart the messages of one unit that carry different parameters."""
         self.counts[kind] += 1
         self.bytes[kind] += message_bytes
-        self._channel.log(self.labels[kind], len(KINDS) * self._unit_id + KINDS.index(kind) + contents)
+        self._channel.log.add(self.labels[kind], len(KINDS) * self._unit_id + KINDS.index(kind) + contents)
 
     def wait(self, kind: str, transfer: Transfer) -> None:
         self.wait_seconds += transfer.wait(self.labels[kind])

@@ -12,11 +12,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..compat.distributed import adopt_job_timeout
 from ..errors import HSDPError
-from . import accelerator, address
+from ..host import address
+from ..host.channel import HostChannel, host_channel
+from ..host.tree import connect
+from . import accelerator
 from .collectives import Communicator, Transfer, channels_of_groups
 from .cpu.gloo import PointToPointCommunicator
-from .host import HostChannel, host_channel
-from .tree import connect
 
 
 class Topology:

@@ -1,15 +1,17 @@
 """The state of autograd's engine, and of the modes that the user's code runs under."""
 
 import os
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import cache, wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import profiler
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -100,6 +102,63 @@ def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+@cache
+def lift_hooks_for_transforms(kind: type) -> None:
+    """`torch.func.grad` refuses to run under saved-tensor hooks. Have it set aside those of this `kind`."""
+    engine: Any = torch._C._autograd
+    disable, enable = engine._saved_tensors_hooks_disable, engine._saved_tensors_hooks_enable
+    state = threading.local()
+
+    def put_back() -> None:
+        for hooks in reversed(vars(state).pop("lifted", [])):
+            push_saved_tensor_hooks(*hooks)
+
+    def lift_and_disable(message: str, fail_if_non_empty: bool = True) -> None:
+        while fail_if_non_empty and (hooks := enclosing_saved_tensor_hooks()):
+            if not isinstance(getattr(hooks[0], "__self__", None), kind):
+                put_back()
+                break
+            vars(state).setdefault("lifted", []).append(hooks)
+            pop_saved_tensor_hooks()
+        disable(message, fail_if_non_empty)
+
+    def enable_and_put_back() -> None:
+        enable()
+        put_back()
+
+    engine._saved_tensors_hooks_disable = lift_and_disable
+    engine._saved_tensors_hooks_enable = enable_and_put_back
+
+
+class LastingMode(TorchFunctionMode):
+    """A mode that may outlast those that were on when it started, and that a replay turns on again."""
+
+    def start(self) -> bool:
+        """Put it below all other modes. Returns False if it is on already."""
+        modes = _function_modes()
+        if self not in modes:
+            _set_function_modes([self, *modes])
+        return self not in modes
+
+    def stop(self) -> None:
+        _set_function_modes([mode for mode in _function_modes() if mode is not self])
+
+
+def lasting_modes() -> list[LastingMode]:
+    return [mode for mode in _function_modes() if isinstance(mode, LastingMode)]
+
+
+def _function_modes() -> list[Any]:
+    return [*map(torch._C._get_function_stack_at, range(_count_function_modes()))]
+
+
+def _set_function_modes(modes: list[Any]) -> None:
+    while _count_function_modes():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 def is_recomputation(hooks: SavedTensorHooks | None) -> bool:
     """Whether `hooks` collect a non-reentrant checkpoint's replay, whose own graph is thrown away."""
     return hooks is not None and getattr(hooks[1], "__qualname__", "").startswith("_recomputation_hook.")
@@ -118,6 +177,14 @@ def claim_checkpoint(hooks: SavedTensorHooks | None) -> bool:
 def in_custom_function() -> bool:
     """True in the first pass of a reentrant checkpoint, which unlike `no_grad` turns forward AD off too."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_users_function() -> bool:
+    """True in a custom autograd Function's forward, and in its backward unless it is torch's or ours."""
+    if in_custom_function():
+        return True
+    kind = getattr(current_node(), "_forward_cls", None)
+    return kind is not None and kind.__module__.partition(".")[0] not in ("torch", "hsdp_runtime")
 
 
 def will_accumulate(node: torch.autograd.graph.Node) -> bool | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
@@ -45,3 +46,24 @@ def open_gloo_group(name: str, rank: int, size: int, timeout: timedelta) -> Any:
     `new_group` needs every rank of the job, and shifts the names of the groups that the user makes later.
     """
     return dist.ProcessGroupGloo(dist.PrefixStore(name, default_store()), rank, size, timeout)
+
+
+def collectives_issued() -> dict[str, int]:
+    """How many collectives this rank has issued, by "<a group's name> <gloo, or else a device type>"."""
+    counts = {}
+    groups: list[Any] = list(distributed_c10d._world.pg_names)
+    for group in groups:
+        for device in group._device_types:
+            with suppress(AttributeError, RuntimeError):  # not every backend counts them
+                backend = group._get_backend(device)
+                kind = "gloo" if isinstance(backend, dist.ProcessGroupGloo) else device.type
+                counts[f"{group.group_name} {kind}"] = backend._get_sequence_number_for_group()
+    return counts
+
+
+def group_of_collective(frame: FrameType) -> str | None:
+    """The name of the group whose collective `frame` is running, if it is one of `torch.distributed`'s."""
+    is_point_to_point = frame.f_code.co_name.removeprefix("i").startswith(("send", "recv"))
+    if frame.f_globals is not vars(distributed_c10d) or is_point_to_point or "group" not in frame.f_locals:
+        return None
+    return getattr(frame.f_locals["group"] or dist.group.WORLD, "group_name", None)

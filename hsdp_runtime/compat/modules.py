@@ -1,5 +1,6 @@
 """The inside of an `nn.Module`."""
 
+import sys
 from typing import Any
 
 import torch
@@ -18,6 +19,13 @@ def show_call_to_compiler(module: nn.Module) -> None:
     """Older compilers skip an instance's own `CALL`, unless the module's `__call__` is not the usual one."""
     if TorchVersion(torch.__version__) < "2.13" and type(module).__call__ is nn.Module.__call__:
         module.__dict__["__call__"] = module.__dict__[CALL].__call__
+
+
+def replays_itself(module: nn.Module) -> bool:
+    """Whether torch's composable checkpoint, which lives in the module's own hooks, is running it again."""
+    composable = sys.modules.get("torch.distributed._composable.checkpoint_activation")
+    state = composable and composable.checkpoint.state(module)
+    return state is not None and not state.enable_hook
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

@@ -145,3 +145,12 @@ def norms_of(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor
 
 def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
+
+
+def leave_to_eager(op: Any) -> None:
+    """End the graph that `torch.compile` is capturing before `op`. In its later passes, this does nothing."""
+    from torch._dynamo.utils import get_current_node
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+
+    if get_current_node() is not None:
+        raise DataDependentOutputException(op)

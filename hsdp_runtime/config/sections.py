@@ -118,7 +118,7 @@ class PrecisionSection(Section, frozen=True):
     enabled: bool = False
     param_dtype: Annotated[Annotated[str, BeforeValidator(_dtype)] | None, OPTIONAL] = "bfloat16"
     reduce_dtype: Annotated[Annotated[str, BeforeValidator(_dtype)] | None, OPTIONAL] = None
-    cast_inputs: bool = True
+    cast_inputs: bool | None = None
     uncast_inputs: Annotated[tuple[str, ...] | None, LIST] = ()
 
     @classmethod

@@ -38,15 +38,13 @@ HSDPOptions = Mapping[str, Any] | Callable[[nn.Module], Mapping[str, Any]]
 
 #: The subfolder of a checkpoint that `save()` writes.
 STATE_FOLDER = "hsdp"
-#: Autocast leaves these inputs in fp32, and bf16 would round them.
-_EXACT_INPUTS = ("labels", "timestep", "timesteps")
 
 
 def _after_all_ranks_came(name: str) -> Callable[..., Any]:
-    """Inside `join()`, other ranks may still need this rank's shards before they get to this collective."""
+    """Other ranks may still need this rank's shards before they get to this collective."""
 
     def collective(self: "HSDPAccelerator", *args: Any, **kwargs: Any) -> Any:
-        if self._topology and not wait_for_ranks(self._topology, name):
+        if self._topology and not wait_for_ranks(self._topology, f"{name}()"):
             raise HSDPError(
                 f"This rank called {name}() inside join(), but another has failed or gone elsewhere. "
                 "See that rank's error, or make the call on every rank."
@@ -88,7 +86,7 @@ class HSDPAccelerator(Accelerator):
             given = self._hsdp_options(model) if callable(self._hsdp_options) else self._hsdp_options
             options: dict[str, Any] = {"mesh": self._topology and self._topology.mesh}
             if self.mixed_precision == "bf16" and "param_dtype" not in given:
-                options |= {"param_dtype": torch.bfloat16, "uncast_inputs": _EXACT_INPUTS}
+                options["param_dtype"] = torch.bfloat16
             options |= check_options(given)
             if options["mesh"] is None and self.device.type == "cpu":  # also on a machine with devices
                 options["mesh"] = _cpu_mesh()

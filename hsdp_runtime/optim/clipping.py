@@ -1,10 +1,8 @@
 """Gradient clipping by the norm of the whole model's gradient."""
 
 import math
-import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -16,10 +14,8 @@ from ..comm.pipeline import PipelineGroup, as_process_group, device_served_by
 from ..compat.optimizers import assign_grad
 from ..compat.tensors import local_of, norms_of, scale_all, storage_id
 from ..errors import HSDPError
-from ..model import EXPERTS_REMEDY, as_parameter, find_sharded, ignores_params, require_final_gradients
-
-#: The meshes of the models whose ignored parameters have had their norms compared.
-_compared: WeakSet[Topology] = WeakSet()
+from ..model import EXPERTS_REMEDY, as_parameter, find_sharded, require_final_gradients
+from .loose_norms import loose_norm
 
 
 @torch.no_grad()
@@ -50,13 +46,21 @@ def clip_grad_norm_(
         raise HSDPError(f"clip_grad_norm_ takes tensors, as model.parameters() gives, not {type(wrong)}.")
     params = {id(param): param for param in map(as_parameter, given)}.values()
     require_final_gradients(params, "clip_grad_norm_()")
-    with_grads = (param for param in params if param.grad is not None)
-    by_split = _group_by_split(with_grads)
+    by_split = _group_by_split(param for param in params if param.grad is not None)
     by_split = {split: _merge_neighbours(grads) for split, grads in by_split.items()}
-    norms = [_norm(grads, groups, device, order) for (groups, device), grads in by_split.items()]
+    topology = next((sharded.data_parallel for sharded in map(find_sharded, params) if sharded), None)
+    loose = [param for param in params if not isinstance(param, DTensor) and param.requires_grad]
+    counts_loose = topology is not None and topology.size > 1 and bool(loose)
+    norms = [
+        _norm(grads, *split, order)
+        for split, grads in by_split.items()
+        if split[0] is not None or not counts_loose
+    ]
     norms = norms or [torch.tensor(0.0)]
+    if topology is not None and counts_loose:
+        norms.append(norms[0].new_full((), loose_norm(loose, topology, order)))
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
-    total = _agreed(total, params)
+    _require_agreement(total, params, topology)
     if group is not None:
         total = _across_stages(total, params, group, order)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
@@ -66,33 +70,20 @@ def clip_grad_norm_(
     return total
 
 
-def _agreed(norm: torch.Tensor, params: Collection[torch.Tensor]) -> torch.Tensor:
-    """One norm for all ranks, though some of `params` are not averaged over all of them."""
-    for param in filter(None, map(find_sharded, params)):
-        if param.wider_topology and param.param.requires_grad:
-            if _differs(norm, param.wider_topology):
+def _require_agreement(norm: torch.Tensor, params: Iterable[torch.Tensor], topology: Topology | None) -> None:
+    """Nothing averages the gradient of a DTensor that is ignored, or sharded over only some ranks."""
+    for param in params:
+        sharded = find_sharded(param)
+        ranks = sharded.wider_topology if sharded else topology if isinstance(param, DTensor) else None
+        if ranks and param.requires_grad:
+            norms = [value for value, _ in ranks.channel.distinct(norm.item(), "calling clip_grad_norm_()")]
+            if min(norms) < max(norms) * (1 - 1e-6):
+                name = f"'{sharded.name}'" if sharded else f"an ignored DTensor of shape {list(param.shape)}"
                 raise HSDPError(
-                    f"clip_grad_norm_ cannot find the whole model's norm: '{param.name}' is sharded over "
+                    f"clip_grad_norm_ cannot find the whole model's norm: {name} is sharded over "
                     f"only some of its ranks, and the others have other gradients for it. {EXPERTS_REMEDY}"
                 )
-            break
-    topology = ignores_params(params)
-    if topology is None:
-        return norm
-    if topology not in _compared:  # only once, since the host has to wait for the device
-        _compared.add(topology)
-        if _differs(norm, topology):
-            warnings.warn(
-                "The gradients of ignored_params differ between ranks, and clip_grad_norm_ counts only the "
-                f"largest rank's. Average them first. {EXPERTS_REMEDY}",
-                stacklevel=4,
-            )
-    return _norm([norm], tuple(topology.mesh.get_all_groups()), topology.device, math.inf)
-
-
-def _differs(norm: torch.Tensor, topology: Topology) -> bool:
-    norms = [value for value, _ in topology.channel.distinct(norm.item())]
-    return min(norms) < max(norms) * (1 - 1e-6)
+            return
 
 
 def _across_stages(
@@ -109,18 +100,21 @@ def _across_stages(
     return _norm([part], (group,), device, order).to(norm.dtype)
 
 
-Split = tuple[tuple[dist.ProcessGroup, ...], torch.device]
+Split = tuple[tuple[dist.ProcessGroup, ...] | None, torch.device]
 
 
 def _group_by_split(params: Iterable[torch.Tensor]) -> dict[Split, list[torch.Tensor]]:
-    """Local gradients, by the groups that they are split over and the device that those groups serve."""
+    """Local gradients, by the groups that they are split over and the device that those groups serve.
+
+    Plain parameters have None for their groups.
+    """
     by_split: dict[Split, list[torch.Tensor]] = {}
     splits: dict[object, Split] = {}
     for param in params:
         grad = param.grad
         assert grad is not None
         if not isinstance(grad, DTensor):
-            by_split.setdefault(((), grad.device), []).append(grad)
+            by_split.setdefault((None, grad.device), []).append(grad)
             continue
         if isinstance(param, DTensor) and grad.placements != param.placements:
             grad = grad.redistribute(placements=param.placements)
@@ -160,7 +154,10 @@ def _merge_neighbours(grads: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _norm(
-    grads: list[torch.Tensor], groups: tuple[dist.ProcessGroup, ...], device: torch.device, order: float
+    grads: list[torch.Tensor],
+    groups: tuple[dist.ProcessGroup, ...] | None,
+    device: torch.device,
+    order: float,
 ) -> torch.Tensor:
     # NPUs cannot reduce fp64, and half precision would overflow in the sum of powers.
     has_doubles = device.type != "npu" and any(grad.dtype.to_real() == torch.float64 for grad in grads)

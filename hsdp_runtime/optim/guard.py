@@ -68,11 +68,13 @@ def _refuse_raw_kernels(optimizer: Optimizer, param: ShardedTensor) -> None:
 
 
 def _adopt_loaded_state(optimizer: Optimizer, params: list[ShardedTensor]) -> None:
-    """State from a file is made of stock DTensors, which may be another rank's shards."""
+    """State from a file is made of whole tensors, or of stock DTensors that may be another rank's shards."""
     for param in params:
         state = optimizer.state.get(param, {})
         for key, value in state.items() if isinstance(state, dict) else ():
-            if type(value) is DTensor and value.shape == param.shape and value.placements == param.placements:
+            is_alike = type(value) is DTensor and value.placements == param.placements
+            is_whole = type(value) is torch.Tensor and value.dim() > 0
+            if (is_alike or is_whole) and value.shape == param.shape:
                 state[key] = param.like(value)
     _checked[optimizer] = optimizer.state
 

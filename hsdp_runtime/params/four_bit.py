@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..comm.mesh import Topology
 from ..compat.subclasses import plain_functions
+from ..tensor.operators import mapped
 from .encoding import Encoding
-from .operators import mapped
 from .unsharded import UnshardedParameter
 
 # Room for the settings that bitsandbytes keeps as JSON, whose length differs between ranks.

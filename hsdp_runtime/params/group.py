@@ -19,7 +19,7 @@ from .hooked_format import HookedFormat
 from .layout import ShardLayout, layout_for
 from .param import ShardedParam
 from .reduction import Reduction
-from .unsharded import UnshardedParameter
+from .unsharded import unsharded_class
 
 Allocate = Callable[[int, torch.dtype], Tensor]
 Gradients = Mapping[ShardedParam, Tensor | None]
@@ -80,7 +80,7 @@ class ParamGroup:
         #: The parameters' shards are views of this, until the program gives one of them other memory.
         self.shard: Tensor | None = None
         self._views = [
-            (param.counter, param.shape, param.stride, start, param)
+            (param.counter, param.shape, param.stride, start, param, unsharded_class(param.own_class))
             for param, start in zip(params, self.layout.starts, strict=True)
         ]
         #: The last unsharded buffer, for as long as the program keeps a view of it.
@@ -199,10 +199,10 @@ class ParamGroup:
         if self.is_encoded and (hooked := self._hooked(buffer)):
             return hooked.decode(buffer)
         weights = []
-        for counter, shape, stride, start, param in self._views:
+        for counter, shape, stride, start, param, kind in self._views:
             weight = counter.detach()
             weight.data = buffer.as_strided(shape, stride, start)  # this keeps the version counter
-            weight.__dict__, weight.__class__ = param.attributes, UnshardedParameter
+            weight.__dict__, weight.__class__ = param.attributes, kind
             weights.append(weight)
         if self.is_encoded and not as_stored:
             return [param.encoding.show(weight) for param, weight in zip(self.params, weights, strict=True)]

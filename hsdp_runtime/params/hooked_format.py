@@ -33,7 +33,7 @@ class HookedFormat(Format):
             param_dtype=self.compute_dtype,
             reduce_dtype=options.reduce_dtype,
             output_dtype=None,
-            cast_forward_inputs=options.cast_inputs,
+            cast_forward_inputs=options.cast_inputs is not False,
         )
         #: Of the latest gather: its layout, what each of its parts is, and each parameter's metadata.
         self._layout: ShardLayout

@@ -16,12 +16,6 @@ _ALIGNMENT_BYTES = 512
 _TOLERATED_PADDING = 2**20
 
 
-def shard_range(length: int, ranks: int, rank: int) -> tuple[int, int]:
-    """The indices along a dimension that `rank` owns, as `Shard` deals them out."""
-    step = -(-length // ranks)
-    return min(rank * step, length), min((rank + 1) * step, length)
-
-
 def shard_dim(shape: torch.Size, ranks: int, taken: Collection[int] = ()) -> int:
     """Dimension 0, unless half of the ranks would get nothing but padding and another one divides better."""
 

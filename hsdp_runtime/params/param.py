@@ -17,11 +17,12 @@ from ..compat import tensors
 from ..compat.autograd import accumulation_hooks, gradient_hooks
 from ..compat.optimizers import allow_wide_grad, assign_grad
 from ..errors import HSDPError
-from . import dispatch  # noqa: F401  it gives ShardedTensor its operators
+from ..tensor import dispatch  # noqa: F401  it gives ShardedTensor its operators
+from ..tensor.origin import Origin, Role
+from ..tensor.placement import part_of, shard_range
+from ..tensor.sharded import ShardedTensor, spec_with, with_parameter_class
 from .encoding import PLAIN, Encoding, has_hooks
-from .layout import shard_dim, shard_range
-from .placement import part_of
-from .tensor import Origin, ShardedTensor, spec_with
+from .layout import shard_dim
 from .uninitialised import lacks_values, poison
 
 LINK = "_hsdp_link"
@@ -39,7 +40,7 @@ class Link:
 
 def find_sharded(tensor: torch.Tensor) -> "ShardedParam | None":
     """The record of a sharded parameter."""
-    sharded = tensor.origin.param() if type(tensor) is ShardedTensor else None
+    sharded: Any = tensor.origin.owner() if isinstance(tensor, ShardedTensor) else None
     return sharded if sharded is not None and sharded.param is tensor else None
 
 
@@ -74,6 +75,10 @@ def _dim_for(original: torch.Tensor, ranks: int) -> int:
             shape[dim] = -(-shape[dim] // pieces)
             taken.add(dim)
     return shard_dim(torch.Size(shape), ranks, taken)
+
+
+def _is_parameter_subclass(original: torch.Tensor) -> bool:
+    return issubclass(type(original), nn.Parameter) and type(original) is not nn.Parameter
 
 
 class ShardedParam:
@@ -126,6 +131,8 @@ class ShardedParam:
             self.local = torch.zeros((), dtype=stored.dtype, device=home).expand(self.local_shape)
         self.spec = sharded_spec(outline, topology.mesh)
         self.parallel_spec = tensors.spec_of(original) if isinstance(original, DTensor) else None
+        #: The subclass of `nn.Parameter` that the program gave it, if any.
+        self.own_class = type(original) if encoding is PLAIN and _is_parameter_subclass(original) else None
         self._make_param(original.requires_grad)
         self.attributes.update(encoding.attributes(original), **{LINK: Link(self)})
         for hook in (gradient_hooks(original) or {}).values():
@@ -138,16 +145,22 @@ class ShardedParam:
         self.grad_had_history = False
         #: The unsharded weight's `.data` was taken, through which a write does not move the version counter.
         self.exposed = False
+        #: For each such alias: a tensor with its version counter, its last version, and whether it lives on.
+        self.aliases: list[tuple[torch.Tensor, int, ref[torch.Tensor]]] = []
         #: Every unsharded weight shares this tensor's version counter, as if all were one parameter.
         self.counter = torch.empty(0, device=topology.device)
 
     def _make_param(self, requires_grad: bool, made: Any = None) -> None:
         self.origin = Origin(self.name, self.data_parallel, ref(self))
-        Origin.by_mesh[self.spec.mesh] = Origin("a compiled result", self.data_parallel, lambda: None, False)
+        Origin.by_mesh[self.spec.mesh] = Origin(
+            "a compiled result", self.data_parallel, lambda: None, Role.DERIVED
+        )
         fresh = ShardedTensor.wrap(self.local, self.spec, self.origin)
         self.param: Any = made
         if made is None:
             self.param = nn.Parameter(fresh, requires_grad)
+        if self.own_class is not None:
+            self.param.__class__ = with_parameter_class(self.own_class)
         self.param.origin, self.version = self.origin, tensors.version_of(self.param)
         #: The unsharded weights share these.
         self.attributes = self.param.__dict__
@@ -157,7 +170,7 @@ class ShardedParam:
         """As with a plain parameter, the gradient, hooks and attributes stay behind."""
         twin = copy.copy(self)  # its new group copies the shard
         twin._make_param(self.param.requires_grad, memo.get(id(self.param)))
-        memo[id(self.param)], twin.counter = twin.param, self.counter.clone()
+        memo[id(self.param)], twin.counter, twin.aliases = twin.param, self.counter.clone(), []
         twin.grad_spec, twin.grad_dtype = self.spec, self.local.dtype
         if self.encoding is not PLAIN:
             twin.encoding = copy.deepcopy(self.encoding, memo)
@@ -172,6 +185,28 @@ class ShardedParam:
     def on_host(self) -> bool:
         """Whether the shard is offloaded from the mesh's device."""
         return self.local.device.type != self.topology.device.type
+
+    def expect_direct_gradient(self) -> None:
+        if scheduler := self.scheduler():
+            scheduler.expect_direct_gradient(self)
+
+    def require_no_lost_write(self) -> None:
+        if scheduler := self.scheduler():
+            scheduler.unit.edits.require_none_lost()
+
+    def watch_alias(self, alias: torch.Tensor) -> None:
+        """`alias` is the `.data` of an unsharded weight, which has a version counter of its own."""
+        self.exposed = True
+        if not alias.is_inference():
+            counter = alias.detach()
+            counter.data = self.counter  # this keeps the version counter, and lets go of the memory
+            self.aliases.append((counter, tensors.version_of(counter), ref(alias)))
+
+    def take_alias_writes(self) -> bool:
+        """Whether any alias has been written since the last call."""
+        aliases, version_of = self.aliases, tensors.version_of
+        self.aliases = [(each, version_of(each), link) for each, _, link in aliases if link() is not None]
+        return any(version_of(counter) != version for counter, version, _ in aliases)
 
     def move_into(self, memory: torch.Tensor) -> None:
         """Keep the shard at the start of `memory` from now on."""
@@ -221,6 +256,7 @@ class ShardedParam:
                 self.parallel_spec = spec_with(self.parallel_spec, local.dtype)
             if grad is not None:
                 grad.data = grad.to(local.device, self.grad_dtype)
+                grad.origin = self.origin.gradient
                 self.set_grad(grad)
         if scheduler is not None:
             scheduler.after_rebind(self, converts)
@@ -261,7 +297,7 @@ class ShardedParam:
         """Take in this rank's shard of an averaged gradient."""
         grad = tensors.get_grad(self.param)
         if grad is None:
-            grad = ShardedTensor.wrap(local, self.grad_spec, self.origin.derived)
+            grad = ShardedTensor.wrap(local, self.grad_spec, self.origin.gradient)
         else:
             grad = self.param.like(grad)
             tensors.local_of(grad).add_(local)
@@ -294,6 +330,7 @@ class ShardedParam:
         """Take this rank's rows of an edited weight, keeping full precision where nothing changed."""
         rows = weight.detach()[self.rows].to(self.local.device)
         self.local.copy_(torch.where(rows == self.local.to(rows.dtype), self.local, rows))
+        self.origin.note_change()
 
 
 class _LostHistory(torch.autograd.Function):

@@ -7,12 +7,13 @@ import torch
 
 from ..compat.tensors import local_of, set_local, spec_of, version_of
 from ..errors import HSDPError
-from .operators import facts_of, tensors_among
+from ..tensor.operators import facts_of, tensors_among
+from ..tensor.sharded import ShardedTensor
 from .param import ShardedParam
-from .tensor import ShardedTensor
 
 
 class PendingGradient(ShardedTensor):
+    is_pending = True
     #: Whether its local tensor holds a finished gradient, which the pending one will be added to.
     has_value = False
 
@@ -29,7 +30,7 @@ class PendingGradient(ShardedTensor):
         return op(*args)
 
     def _discard(self) -> None:
-        param: Any = self.origin.param()
+        param: Any = self.origin.owner()
         grad = param and param.param.grad
         if not isinstance(grad, PendingGradient) or local_of(grad) is not local_of(self):
             self.refuse()
@@ -49,7 +50,7 @@ class PendingGradient(ShardedTensor):
             "hsdp_runtime.clip_grad_norm_ inside join(). zero_grad() discards it."
         )
 
-    to_local = full_tensor = redistribute = whole = refuse
+    to_local = full_tensor = redistribute = whole = __reduce_ex__ = refuse
     data = property(lambda self: self, refuse)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -75,7 +76,9 @@ class Placeholders:
                     if kind not in nothing:
                         nothing[kind] = param.local.new_empty((), dtype=param.grad_dtype)
                     local = nothing[kind].expand(param.local_shape)
-                    param.set_grad(grad := PendingGradient.wrap(local, param.grad_spec, param.origin.derived))
+                    param.set_grad(
+                        grad := PendingGradient.wrap(local, param.grad_spec, param.origin.gradient)
+                    )
                 else:  # the program may hold this tensor, and must not take it for the whole gradient
                     param.set_grad(grad := param.param.like(grad))
                     grad.__class__, grad.has_value = PendingGradient, True

@@ -1,5 +1,7 @@
 """What a module sees in a parameter's place while its unit is unsharded."""
 
+from functools import cache
+
 import torch
 from torch import nn
 
@@ -18,14 +20,19 @@ class UnshardedParameter(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        self.sharded.exposed = True
-        return super().data
+        alias = super().data
+        if not torch.compiler.is_compiling():
+            self.sharded.watch_alias(alias)
+        else:
+            self.sharded.exposed = True
+        return alias
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if value.shape != self.shape:
             raise HSDPError(f"'{self.sharded.name}' cannot change its shape after hsdp().")
-        self.data.copy_(value.detach())
+        if value.dtype is not self.dtype or not value.is_set_to(self):
+            self.data.copy_(value.detach())
 
     @property
     def grad(self) -> torch.Tensor | None:
@@ -49,3 +56,11 @@ class UnshardedParameter(torch.Tensor):
             self.requires_grad_(bool(value))
         else:
             super().__setattr__(name, value)
+
+
+@cache
+def unsharded_class(own: type[nn.Parameter] | None) -> type[UnshardedParameter]:
+    """The type of the weights of a parameter that was an instance of `own`."""
+    if own is None:
+        return UnshardedParameter
+    return type(own.__name__, (UnshardedParameter, own), {"__module__": own.__module__})

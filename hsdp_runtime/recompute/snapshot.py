@@ -1,14 +1,14 @@
 """All that a layer started from, so that its replay starts from the same and leaves no trace."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..compat import checkpointing as compat
-from ..compat.autograd import SavedTensorHooks
+from ..compat.autograd import SavedTensorHooks, lasting_modes
 from ..compat.checkpointing import Arguments, Keywords
 from ..errors import HSDPError
 from . import copies
@@ -43,6 +43,7 @@ class Snapshot:
         self.name = name
         copies.before_call(module)
         self._randomness, self._weights = RandomStates(), EditedWeights(module)
+        self._modes = lasting_modes()
         self._state = PythonState(self._randomness)
         #: By the tensor's id. One that is found twice is held once, so `query is key` holds in the replay.
         self.held: dict[int, Held] = {}
@@ -104,7 +105,11 @@ class Snapshot:
             self._state.restored(self._leaves, tensors) as leaves,
             self._randomness.restored(),
             self._weights.restored(),
+            ExitStack() as stack,
         ):
+            for mode in self._modes:
+                if mode.start():
+                    stack.callback(mode.stop)
             yield compat.unflatten(leaves, self._structure)
 
     def check_replayed_call(self, args: Arguments, kwargs: Keywords, output: Any) -> None:

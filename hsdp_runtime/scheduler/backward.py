@@ -122,6 +122,7 @@ class Backward:
 
         if outermost:
             self.serial += 1
+            self._coordinator.mode.begin_backward()
             self._outermost, self._cursor, self._reached = ref(ended), self.last_call, None
             # A plain backward ends an accumulation even if it reaches no trainable weight.
             self._trains = backward_serves_all_leaves()
@@ -198,6 +199,7 @@ class Backward:
         for call in sorted(calls, key=lambda call: -call.start) if len(calls) > 1 else calls:
             unit, residency = call.unit, self._residency
             self._forget(call)
+            self._coordinator.mode.peers.drop_wholes()
             if not self.is_open(unit):
                 if residency.sync and unit in self._must_reduce and self.awaited[unit] <= 0:
                     residency.allow_eviction(unit)

@@ -12,11 +12,10 @@ from weakref import ref
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..comm.host import Topic
-from ..compat.autograd import accumulation_hooks, current_node, gradient_hooks
+from ..compat.autograd import accumulation_hooks, current_node, gradient_hooks, internal
 from ..params.param import ShardedParam, local_part
 from ..params.pending import PendingGradient
-from ..params.tensor import OwnTensor
+from ..tensor.sharded import OwnTensor
 from .coordinator import Lockstep
 from .hooks import (
     USED_DIRECTLY,
@@ -50,9 +49,12 @@ class _Probe(torch.autograd.Function):
         return torch.empty(0, device="cpu")
 
 
+@internal()
+@torch.enable_grad()
 def route_direct_gradient(param: ShardedParam) -> None:
     """Call while a graph holds the parameter's node. The hook lasts as long as that node does."""
-    probe = _Probe.apply(param.param)  # in older releases of torch, its node is gone as soon as it is
+    # Keep `probe` in a variable: older torch frees its `grad_fn` together with it.
+    probe = _Probe.apply(param.param)
     node: Any = probe.grad_fn.next_functions[0][0]
     shield_hooks(param.param)
     if USED_DIRECTLY not in node.metadata:
@@ -94,7 +96,7 @@ def finish_direct_gradients(
 def _any_rank_has_hooks(shared: list[DirectGradient], mode: Lockstep) -> bool:
     """Hooks need whole gradients, and a hook for a log is often on one rank alone."""
     mine = any(gradient_hooks(each.param.param) for each in shared)
-    return bool(mode.channel.extremes(Topic.ENDING_BACKWARD_WITH_A_LOSS_TERM_ON_WEIGHTS, mine)[0][1])
+    return bool(mode.channel.maximum([mine], "ending a backward with a loss term on weights")[0])
 
 
 def _add_to_shard(direct: DirectGradient, reducer: Reducer) -> None:

@@ -20,10 +20,11 @@ from zlib import crc32
 import torch
 import torch.distributed as dist
 
-from ..comm.host import Topic
-from ..comm.quorum import calling_line
-from ..comm.report import rank_list
 from ..errors import HSDPError, OutOfMemoryError
+from ..host.channel import Turn
+from ..host.position import at_program_line
+from ..host.report import rank_list
+from ..tensor.origin import Origin
 from . import memory
 from .coordinator import Coordinator, Lockstep, Trainable
 from .forecast import Collective, Forecast, UnitOrder
@@ -38,8 +39,9 @@ class Need(IntEnum):
     FORWARD = 2
     BACKWARD = 3
     READ = 4
-    MEET = 5
-    LEAVE = 6
+    WRITE = 5
+    MEET = 6
+    LEAVE = 7
 
 
 # A request is one integer, so that the earliest is a minimum: need, place, whether it reduces, unit id.
@@ -47,6 +49,7 @@ _PLACE_BITS = 20
 _REDUCES = 1 << UNIT_ID_BITS
 _NEED_SHIFT = UNIT_ID_BITS + 1 + _PLACE_BITS
 _MOST_RANKS_NAMED = 16
+_IN_JOIN = "inside join()"
 #: The attribute of an out-of-memory error that says what held the memory before any was freed.
 _REPORT = "hsdp_report"
 
@@ -91,7 +94,10 @@ class Joined(Lockstep):
     def note_order(self, earlier_id: int, later_id: int) -> None:
         self._order.note(earlier_id, later_id)
 
-    def meet(self) -> None:
+    def end_forward(self, failed: bool) -> None:
+        pass
+
+    def meet(self, doing: str) -> None:
         self.settle(Need.MEET)
 
     def maximum(self, values: list[int]) -> None:
@@ -100,15 +106,23 @@ class Joined(Lockstep):
     def any_rank(self, flag: bool) -> bool:
         return flag  # the others serve a gather that only this rank wants
 
-    def agree_on_read(self, ranks: list[int], what: str, must: bool) -> bool:
-        mine = crc32(f"{what} {calling_line()}".encode())
-        while True:
-            if self._wait_for(Need.READ) != (Need.READ, Need.READ):
-                return False
-            is_first = self.channel.ranks[0] == dist.get_rank()
-            (low, high), (_, firsts) = self.channel.extremes(Topic.INSIDE_JOIN, mine, mine if is_first else 0)
-            if low == high or mine == firsts:  # among different reads, the first rank's is taken for a log
-                return low == high
+    def wait_for_ranks(self, doing: str) -> bool:
+        turn = Turn.LATER
+        while turn is Turn.LATER:
+            self.before_read()
+            turn = self.channel.announce_read(doing, "", can_be_served=False)
+        return turn is Turn.TOGETHER
+
+    def before_read(self) -> None:
+        self._wait_for(Need.READ)
+
+    def before_write(self, origin: Origin) -> None:
+        """A rank that is still in an earlier micro-batch must gather the old weights."""
+        if origin.is_param and not self.is_stepping and self._wait_for(Need.WRITE) != (Need.WRITE,) * 2:
+            raise HSDPError(
+                f"Inside join(), this rank writes '{origin.name}'{at_program_line()}, while another has "
+                "stepped or left the block. Edit weights outside the block, or equally often on every rank."
+            )
 
     def note_failed_backward(self) -> bool:
         self._is_spoiled = True
@@ -167,7 +181,7 @@ class Joined(Lockstep):
             request |= place << UNIT_ID_BITS + 1 | wanted.unit_id
             if wanted.trainable is not None:
                 request, carries = request | _REDUCES, crc32(bytes(wanted.trainable))
-        ranges = self.channel.extremes(Topic.INSIDE_JOIN, request, carries, sync, forward)
+        ranges = self.channel.extremes(_IN_JOIN, request, carries, sync, forward)
         (first, last), (low, high), (all_sync, _), (all_forward, _) = ranges
         needs, is_unanimous = (first >> _NEED_SHIFT, last >> _NEED_SHIFT), (first, low) == (last, high)
         self._is_unanimous &= is_unanimous
@@ -201,7 +215,7 @@ class Joined(Lockstep):
             self._require_room(proposed._replace(trainable=own))
             facts = [[], [index for index, trains in enumerate(own or ()) if trains]]
         finally:
-            refused, trained = self.channel.reduce(Topic.INSIDE_JOIN, facts, _unions)
+            refused, trained = self.channel.reduce(_IN_JOIN, facts, _unions)
         if refused:
             return None
         if own is not None:
@@ -248,8 +262,8 @@ class Joined(Lockstep):
         while self._wait_for(need) != (need, need):
             if need is Need.MEET:
                 raise HSDPError(
-                    "Inside join(), this rank stepped, clipped or called unsharded(), while another has "
-                    "already left the block. Do these after the block, or equally often on every rank."
+                    "Inside join(), this rank stepped, clipped, saved or called unsharded(), while another "
+                    "has already left the block. Do these after the block, or equally often on every rank."
                 )
         if self._is_spoiled:
             problem = HSDPError(
@@ -271,7 +285,8 @@ class Joined(Lockstep):
             accumulated,
             [unit.id for unit, sync in pending if sync],
         ]
-        spoiled, left_run, pairs, accumulated, due = self.channel.reduce(Topic.INSIDE_JOIN, mine, _unions)
+        spoiled, left_run, pairs, accumulated, due = self.channel.reduce(_IN_JOIN, mine, _unions)
+        self.peers.begin_generation()
         self._order.learn(set(map(tuple, pairs)))
         self._forecast.end_block(self._is_unanimous, bool(left_run))
         self._is_unanimous, self._left_run = True, False
@@ -322,7 +337,7 @@ class Joined(Lockstep):
 
     def fail(self, error: Exception) -> None:
         """End the block on all ranks after an error on this one. It raises if another error is due."""
-        if self.channel.failure is not None:
+        if self.channel.link.failure is not None:
             return
         if self._failure is not None:
             for runtime in self.runtimes():
@@ -333,7 +348,7 @@ class Joined(Lockstep):
             self._let_go(error)
             self._serve_run()
         except Exception as second:
-            self.channel.hang_up(f"Rank {dist.get_rank()} could not recover inside join(): {second}")
+            self.channel.link.hang_up(f"Rank {dist.get_rank()} could not recover inside join(): {second}")
             raise
         self._negotiate(Need.FAIL, None)
         failure = self._hear_of_failures(getattr(error, _REPORT, ""))
@@ -355,7 +370,7 @@ class Joined(Lockstep):
             runtime.backward.recover()
             runtime.residency.reshard_idle()
             runtime.reducer.shed()
-        self.channel.wait_for_orphans()
+        self.channel.log.wait_for_orphans()
 
     def _resume(self) -> None:
         """Make the rest of the launches of a collective that was broken off."""
@@ -363,7 +378,7 @@ class Joined(Lockstep):
         (serve, launched), self._interrupted, self._is_spoiled = self._interrupted, None, True
         for runtime in self.runtimes():
             runtime.reducer.shed()
-        self.channel.launches_to_skip = launched
+        self.channel.log.launches_to_skip = launched
         serve()
         for runtime in self.runtimes():
             runtime.reducer.shed()
@@ -371,7 +386,7 @@ class Joined(Lockstep):
     def _hear_of_failures(self, own: str | None) -> Callable[[], HSDPError]:
         """All ranks call this together. `own` is None if this one has not failed, and else its report."""
         mine = [] if own is None else [(not own, dist.get_rank(), own)]
-        failures = self.channel.reduce(Topic.INSIDE_JOIN, mine, _first_few)
+        failures = self.channel.reduce(_IN_JOIN, mine, _first_few)
         ranks, report = [rank for _, rank, _ in failures], own or failures[0][2]
         self._failure = partial(HSDPError, _raised_on(ranks))
         if report:

@@ -14,20 +14,21 @@ import torch
 
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import REDUCE_SCATTER
-from ..comm.host import HostChannel
 from ..compat.autograd import accumulation_hooks, internal
 from ..errors import HSDPError
+from ..host.channel import HostChannel
 from ..options import ShardLevel
 from ..params.group import Gradients
 from ..params.param import ShardedParam
 from ..params.pending import Placeholders
 from ..params.reduction import Reduction, Stage
-from .coordinator import Coordinator, Trainable
+from .coordinator import Coordinator, Trainable, coordinator_of
 from .hooks import run_accumulation_hooks
 from .residency import Unit
 
 _requires_grad = attrgetter("requires_grad")
 _is_lent = attrgetter("is_lent")
+_DISCARDED = "this step's gradients were discarded"
 
 
 class Reducer:
@@ -60,9 +61,9 @@ class Reducer:
                 param.grad_had_history |= grad.requires_grad
                 grads[param] = grad.detach()
         if unit.arrived:
-            # Several calls add up in the dtype that the sum will travel in.
+            # Several calls add up in the dtype of the sums, also where the message is narrower.
             planned = planned_reductions(unit, trainable_in(unit))
-            dtypes = {param: each.message_dtype for each in planned for param in each.params}
+            dtypes = {param: each.dtype for each in planned for param in each.params}
             for param in unit.arrived.keys() & grads.keys() & dtypes.keys():
                 wide = torch.promote_types(dtypes[param], grads[param].dtype)
                 grads[param] = unit.arrived[param].to_dense().to(wide) + grads[param]
@@ -92,16 +93,14 @@ class Reducer:
 
     def scatter(self, unit: Unit, grads: Gradients, trainable: Trainable, averages: bool) -> None:
         """All ranks call this at the same point, so it is also where the last unit's all-reduce starts."""
-        channel, launches = unit.coordinator.channel, None
+        log, launches = unit.coordinator.channel.log, None
         try:
             self._advance()
-            self.pending[unit], self._scattering, launches = None, unit, channel.launches
+            self.pending[unit], self._scattering, launches = None, unit, log.launches
             _start_scatter(unit, grads, trainable)
         except Exception:
             serve = partial(self.scatter, unit, {}, trainable, averages)
-            unit.coordinator.mode.note_interrupted(
-                serve, 0 if launches is None else channel.launches - launches
-            )
+            unit.coordinator.mode.note_interrupted(serve, 0 if launches is None else log.launches - launches)
             raise
         # Nothing may pile up on the device under offload, so there the all-reduce cannot wait for a sync.
         self._to_average = unit if averages or unit.is_offloaded else None
@@ -184,7 +183,7 @@ class Reducer:
         self._drain()
 
     @internal("publish")
-    def _publish(self, used: dict[Reduction, list[int]]) -> list[torch.Tensor]:
+    def _publish(self, used: dict[Reduction, list[bool]]) -> list[torch.Tensor]:
         if self._is_shed:
             return []
         if self.placeholders.params or self.placeholders.zeroed:
@@ -198,7 +197,7 @@ class Reducer:
                 reduction.reset()
             raise
 
-    def _agree_on_gradients(self) -> dict[Reduction, list[int]]:
+    def _agree_on_gradients(self) -> dict[Reduction, list[bool]]:
         """Check on the host that the ranks did the same, and learn which parameters any of them used."""
         used, problem = {}, None
         for channel in self._channels:
@@ -207,7 +206,8 @@ class Reducer:
             mine = [each for unit in units for group in unit.groups for each in group.reductions if each.held]
             produced = [param in each.produced for each in mine for param in each.params]
             try:
-                flags = iter(channel.compare_logs([*viewed, *produced]))
+                flags = iter(channel.compare_logs("ending a backward", _DISCARDED, [*viewed, *produced]))
+                coordinator_of(channel).mode.peers.begin_generation()
             except HSDPError as error:
                 problem = error
             else:
@@ -225,8 +225,8 @@ class Reducer:
             for group in unit.groups:
                 group.forget_gradients()
         for channel in self._channels:
-            channel.give_up_on_orphans()
-            for scheduler in channel.coordinator.schedulers.values():
+            channel.log.give_up_on_orphans()
+            for scheduler in coordinator_of(channel).schedulers.values():
                 scheduler.runtime.forget_order()
         self._scattering = self._to_average = self._to_offload = None
         self.pending = {}

@@ -11,17 +11,18 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.autograd.graph import increment_version
 
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import GATHER, Traffic
 from ..compat.autograd import internal
-from ..compat.tensors import storage_id, storage_users, version_of
+from ..compat.tensors import get_data, storage_id, storage_users, version_of
 from ..errors import HSDPError
 from ..options import Options, ShardLevel
+from ..params.edits import Edits
+from ..params.format import compute_dtype
 from ..params.group import Allocate, Gather, ParamGroup, make_groups
 from ..params.param import ShardedParam
-from ..params.tensor import Origin
+from ..tensor.origin import Origin
 from .coordinator import Coordinator, Lockstep
 
 UNIT_ID_BITS = 38
@@ -79,9 +80,11 @@ class Unit:
         self.params = list(params)
         self.shards = [param.param for param in self.params]
         self._origins = [param.origin for param in self.params]
+        for index, origin in enumerate(self._origins):
+            origin.set_number(unit_id, index)
         self.groups: list[ParamGroup] = []
         self.regroup(flatten=True)
-        self.counters = [param.counter for param in self.params]
+        self.edits = Edits(self.params)
         self.is_parallel = any(param.parallel_spec for param in self.params)
         self.is_encoded = any(group.is_encoded for group in self.groups)
         self.residency = Residency.SHARDED
@@ -89,6 +92,8 @@ class Unit:
         self.buffers: list[torch.Tensor] = []
         #: The same in the shards' own dtypes, inside `unsharded()`.
         self.full_precision: list[torch.Tensor] = []
+        #: The parameters that the program has edited there, and that `edits` has already reported.
+        self.edited_wholes: set[ShardedParam] = set()
         #: The gradients that autograd has delivered since the unit's last reduction.
         self.arrived: dict[ShardedParam, torch.Tensor] = {}
         #: The `PostBackwardFunction` nodes of its calls that some graph still holds, oldest first.
@@ -126,23 +131,30 @@ class Unit:
         for group in self.groups if flatten else ():
             group.flatten(self.pool)
         self.is_offloaded = any(group.format.on_host for group in self.groups)
+        #: Whether some of its weights keep their own precision, though it has a `param_dtype`.
+        self.has_mixed_dtypes = any(
+            self.options.param_dtype not in (None, group.format.compute_dtype)
+            and compute_dtype(group.format.dtype, self.options.param_dtype) is self.options.param_dtype
+            and not group.params[0].encoding.is_packed
+            for group in self.groups
+        )
         self.find_memory()
 
     def find_memory(self) -> None:
         self._memory = [tensor for group in self.groups for tensor, _ in group.memory]
 
-    def notice_edits(self) -> bool:
-        """Whether an operator wrote a shard since the last call. Graphs that saved it will then raise."""
+    def notice_edits(self) -> list[ShardedParam]:
+        """The shards that operators wrote since the last call. Graphs that saved them will then raise."""
         if not any(map(_is_written, self._origins)):
-            return False
-        edited = []
-        for param, version in zip(self.params, map(version_of, self.shards), strict=True):
-            param.origin.written = False
+            return []
+        written, counted = [param for param in self.params if param.origin.written], []
+        for param in written:
+            param.origin.written, version = False, version_of(param.param)
             if version != param.version:  # a write through `.data` does not count, as with a plain tensor
                 param.version, param.uninitialised = version, False
-                edited.append(param.counter)
-        increment_version(edited)
-        return True
+                counted.append(param)
+        self.edits.outdate(counted)
+        return written
 
     def may_have_changed(self) -> bool:
         """Since the last gather, also through `to_local()`. Other ranks may answer otherwise."""
@@ -204,8 +216,8 @@ class Unit:
                         "Call load_pretrained(), load() or init_weights() first."
                     )
             self._is_initialised = True
-        gathers, size, channel = [], 0, self.coordinator.channel
-        launches = channel.launches
+        gathers, size, log = [], 0, self.coordinator.channel.log
+        launches = log.launches
         try:
             for group in self.groups:
                 dtype = group.format.dtype if full_precision else group.format.wire_dtype
@@ -213,7 +225,7 @@ class Unit:
                 size += gathers[-1].nbytes
         except Exception:
             serve = partial(self.serve_gather, full_precision)
-            self.coordinator.mode.note_interrupted(serve, channel.launches - launches)
+            self.coordinator.mode.note_interrupted(serve, log.launches - launches)
             raise
         self.traffic.issued(GATHER, size)
         return gathers
@@ -251,8 +263,22 @@ class Unit:
 
     @internal()
     def refresh_full_precision(self) -> None:
-        for buffer, fresh in zip(self.full_precision, self.gather_full_precision(), strict=True):
-            buffer.copy_(fresh)
+        """Show the new values of the shards that have been written inside `unsharded()`."""
+        written = self.notice_edits()
+        if not written:
+            return
+        self.edited_wholes.update(self.edits.take())
+        for param in filter(self.edited_wholes.__contains__, written):
+            raise HSDPError(
+                f"Inside unsharded(), '{param.name}' was edited, and then its shard was written, as by an "
+                "optimizer's step. One would undo the other, so leave the block between the two."
+            )
+        shown, fresh = (
+            self.weights(each, True) for each in (self.full_precision, self.gather_full_precision())
+        )
+        for param, weight, value in zip(self.params, shown, fresh, strict=True):
+            if param in written:
+                get_data(weight).copy_(value)
 
     @internal()
     def cast_full_precision(self) -> None:
@@ -308,8 +334,7 @@ class ResidencyManager:
         self.evict(unit)
         forward = phase is Phase.FORWARD
         if unit.residency is Residency.FULL_PRECISION:
-            if unit.notice_edits():
-                unit.refresh_full_precision()
+            unit.refresh_full_precision()
             if forward or not unit.buffers:
                 unit.cast_full_precision()
         elif (phase is not Phase.BACKWARD or unit.traits.backward_reads_weights) and self._lacks(
@@ -331,7 +356,7 @@ class ResidencyManager:
             return False
         residency = unit.residency
         return (
-            unit.notice_edits()
+            bool(unit.notice_edits())
             or residency is Residency.SHARDED
             or (forward and residency is Residency.STALE)
         )
@@ -409,7 +434,6 @@ class ResidencyManager:
         self.invalidate()
         for unit in list(self._holds):
             if unit.residency is Residency.FULL_PRECISION:
-                unit.notice_edits()
                 unit.refresh_full_precision()
             elif unit.buffers:
                 self.unshard(unit, Phase.FORWARD)

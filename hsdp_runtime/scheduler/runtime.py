@@ -53,6 +53,8 @@ class Runtime:
         self.running: list[Call] = []
         #: The submodules of each unit that ran outside its call since the last optimizer step.
         self.called_directly: set[tuple[Unit, object]] = set()
+        #: Why a call must raise, once it has cleaned up.
+        self.refusal: str | None = None
         self.forget_order()
         self._clock = count()
         self._in_pass = False
@@ -141,6 +143,8 @@ class Runtime:
         self.catch_up()
         mode = self.coordinator.mode
         mode.is_stepping = False  # a step that raised never said that it had ended
+        mode.begin_forward()
+        mode.peers.drop_wholes()
         self._orders[mode].restart(entry)
         self._in_pass, self._last_unit = True, None
         # A chunked loss calls the head after the model has returned. Such a call goes on with the last pass.
@@ -190,7 +194,7 @@ class Runtime:
         if has_backward and call.phase is not Phase.REPLAY:
             call.previous, self._last_call = self._last_call, call
 
-    def end_pass(self, outermost: Unit) -> None:
+    def end_pass(self, outermost: Unit, failed: bool) -> None:
         if not self._in_pass:
             return
         self._in_pass, residency = False, self.residency
@@ -206,3 +210,11 @@ class Runtime:
             residency.reshard_idle()
         self.pool.release_idle()
         self.pool.accelerator.finish_host_copies()
+        try:
+            self.coordinator.mode.end_forward(failed)
+        except HSDPError:
+            # What is gathered is a mixture of units, and the ranks have learnt different orders.
+            for runtime in self.coordinator.runtimes():
+                runtime.residency.reshard_idle()
+                runtime.forget_order()
+            raise

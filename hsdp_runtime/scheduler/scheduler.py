@@ -2,24 +2,23 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
 from weakref import ref
 
 import torch
-from torch.autograd.graph import increment_version
 
 from ..compat import autograd
 from ..compat.autograd import internal
-from ..compat.tensors import base_of, version_of
+from ..compat.tensors import base_of
 from ..errors import HSDPError
+from ..params.encoding import PLAIN
 from ..params.param import ShardedParam, local_part
 from .backward import Backward, Call, PostBackwardFunction
 from .direct import route_direct_gradient
-from .residency import Phase, Residency, Unit
+from .residency import Phase, Unit
 from .runtime import Runtime
 from .saved_weights import CastWatcher, SavedWeightHooks
 
@@ -65,10 +64,18 @@ class HSDPScheduler:
         self.unit.traffic.rename(name)
         runtime.register(self.unit)
 
-    def pre_forward(self, entry: object, is_member: bool, show: Show) -> Call | None:
+    def pre_forward(
+        self,
+        entry: object,
+        is_member: bool,
+        show: Show,
+        may_hook: bool,
+        on_unpack: Callable[[], object] | None,
+    ) -> Call | None:
         """Prepare for a call of one of the unit's own modules, or of a submodule or a bare `forward`.
 
-        Unless the result is None, `post_forward` must follow, even if the call fails.
+        Unless the result is None, `post_forward` must follow, even if the call fails. Only with
+        `may_hook` does it set saved-tensor hooks, which call `on_unpack` when backward reads a tensor.
         """
         runtime, unit = self.runtime, self.unit
         if not is_member:
@@ -89,20 +96,21 @@ class HSDPScheduler:
         runtime.running.append(call)
         try:
             # `torch.func` allows no saved-tensor hooks, so under its transforms the graph keeps the weights.
-            builds_graph = is_member and torch.is_grad_enabled() and autograd.transform() is None
+            builds_graph = may_hook and torch.is_grad_enabled() and autograd.transform() is None
             outer = autograd.enclosing_saved_tensor_hooks()
             # Inside a non-reentrant checkpoint autograd saves nothing, so the first unit needs no hooks.
             is_first = builds_graph and outer is not None and autograd.claim_checkpoint(outer)
             undo.append(self._show(call, show, is_first and autograd.is_recomputation(outer)))
-            # A submodule gets none either, as its replay could not tell whether its forward had them.
-            if builds_graph and unit.traits.reshards_after_forward and unit.params and not is_first:
-                self._keep_weights_out_of_the_graph(SavedWeightHooks(runtime, call, outer), undo)
+            lets_weights_go = unit.traits.reshards_after_forward and unit.params and not is_first
+            if builds_graph and (lets_weights_go or on_unpack):
+                self._keep_weights_out_of_the_graph(SavedWeightHooks(runtime, call, outer, on_unpack), undo)
         except BaseException:
-            self.post_forward(call, ())
+            self.post_forward(call, None)
             raise
         return call
 
     def _keep_weights_out_of_the_graph(self, hooks: SavedWeightHooks, undo: list[Callable[[], None]]) -> None:
+        autograd.lift_hooks_for_transforms(SavedWeightHooks)
         autograd.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
         undo.append(autograd.pop_saved_tensor_hooks)
         if torch.is_autocast_enabled(self.unit.pool.accelerator.device.type) and any(
@@ -114,18 +122,26 @@ class HSDPScheduler:
         ):
             undo.append(partial(CastWatcher(hooks).__enter__().__exit__, None, None, None))
 
-    def post_forward(self, call: Call | None, outputs: Sequence[torch.Tensor]) -> None:
-        """End what `pre_forward` began, or with no `call` what `Runtime.begin_method` did."""
+    def post_forward(self, call: Call | None, outputs: Sequence[torch.Tensor] | None) -> None:
+        """End what `pre_forward` began, or with no `call` what `Runtime.begin_method` did.
+
+        `outputs` is None if the call has raised.
+        """
         runtime = self.runtime
         for undo in reversed(runtime.stack.pop()):
             undo()
         if call is not None:
             runtime.running.pop()
-            if not outputs:
+            if outputs is None:
                 _note_place(call)
-            runtime.end_forward(call, self._hook_outputs(call, outputs) or autograd.in_custom_function())
+            runtime.end_forward(
+                call, self._hook_outputs(call, outputs or ()) or autograd.in_custom_function()
+            )
         if not runtime.stack:
-            runtime.end_pass(self.unit)
+            runtime.end_pass(self.unit, failed=outputs is None)
+        refusal, runtime.refusal = runtime.refusal, None
+        if refusal and outputs is not None:
+            raise HSDPError(refusal)
 
     def _hook_outputs(self, call: Call, outputs: Sequence[torch.Tensor]) -> bool:
         """Start backward's gather early. The hooks are on nodes, so the outputs stay what they are."""
@@ -205,7 +221,7 @@ class HSDPScheduler:
                 )
             self.runtime.reducer.discard_all()
             self.runtime.residency.reshard(self.unit)
-            increment_version(param.counter)
+            self.unit.edits.outdate([param])
 
     def after_rebind(self, param: ShardedParam, converts: bool) -> None:
         if converts:
@@ -218,56 +234,39 @@ class HSDPScheduler:
     @internal()
     def _show(self, call: Call, show: Show, throwaway: bool) -> Callable[[], None]:
         unit, residency = self.unit, self.runtime.residency
+        unit.edits.require_none_lost()
         weights = self.runtime.backward.connect(call, unit.weights(unit.buffers), throwaway)
-        versions = list(map(version_of, unit.counters))
+        if unit.full_precision:
+            unit.edited_wholes.update(unit.edits.take())
         hide = show(weights)
         residency.hold(unit)
+        unit.edits.shows += 1
 
         def hide_and_keep_edits() -> None:
             hide()
             residency.let_go(unit)
-            if list(map(version_of, unit.counters)) != versions or any(map(_is_exposed, unit.params)):
-                self._keep_edits(weights, versions)
+            unit.edits.shows -= 1
+            if (edited := unit.edits.take()) or any(map(_is_exposed, unit.params)):
+                self._keep_edits(weights, edited)
 
         return hide_and_keep_edits
 
     @internal()
-    def _keep_edits(self, weights: list[torch.Tensor], versions: list[int]) -> None:
+    def _keep_edits(self, weights: list[torch.Tensor], edited: list[ShardedParam]) -> None:
         """A module that edits its weights as it runs, say by clamping them, edits the shards too."""
-        for param, weight, version in zip(self.unit.params, weights, versions, strict=True):
-            edited, param.exposed = param.exposed or version_of(param.counter) != version, False
-            if edited and self.unit.residency is not Residency.FULL_PRECISION:  # that has its own rule
+        for param, weight in zip(self.unit.params, weights, strict=True):
+            was_exposed, param.exposed = param.exposed, False
+            if param in edited and weight.itemsize < param.dtype.itemsize and param.encoding is PLAIN:
+                self.runtime.refusal = (
+                    f"A forward wrote '{param.name}', which it sees rounded to {weight.dtype}, so the update "
+                    f"would lose the precision of its {param.dtype} shard. Update it outside forward, or "
+                    "have it computed in fp32: before hsdp(), list its name in the model's "
+                    "_keep_in_fp32_modules_strict."
+                )
+            elif self.unit.full_precision:  # leaving `unsharded()` writes the shards
+                self.unit.edited_wholes.update(edited)
+            elif was_exposed or param in edited:
                 param.write_back(local_part(weight))
-
-    @contextmanager
-    def in_full_precision(self, show: Show, writeback: bool) -> Iterator[None]:
-        """The unit's part of `model.unsharded()`."""
-        unit, runtime = self.unit, self.runtime
-        runtime.catch_up()
-        outer = unit.full_precision
-        if not outer:
-            runtime.residency.reshard(unit)
-            unit.notice_edits()
-            unit.full_precision, unit.residency = unit.gather_full_precision(), Residency.FULL_PRECISION
-        buffers = unit.full_precision
-        hide = show(runtime.backward.connect(runtime.new_call(unit, True), unit.weights(buffers)))
-        runtime.residency.hold(unit)
-        try:
-            yield
-            if writeback:
-                unit.coordinator.mode.meet()
-                for group, buffer in zip(unit.groups, buffers, strict=True):
-                    # Replicas must stay equal, even after an edit that drew random numbers.
-                    group.topology.broadcast(buffer, f"the edited weights of '{unit.name}'")
-                for param, weight in zip(unit.params, unit.weights(buffers, as_stored=True), strict=True):
-                    param.local.copy_(weight[param.rows])
-                    param.uninitialised = False
-        finally:
-            hide()
-            runtime.residency.let_go(unit)
-            unit.reshard()
-            if not outer:
-                unit.full_precision, unit.residency = [], Residency.SHARDED
 
 
 def _note_place(call: Call) -> None:

@@ -16,7 +16,7 @@ from torch import nn
 
 from hsdp_runtime import HSDPError, hsdp, load, save
 from hsdp_runtime.checkpoint import manifest
-from hsdp_runtime.comm.host import HostChannel
+from hsdp_runtime.host.channel import HostChannel
 
 
 def kept(path):

@@ -13,8 +13,8 @@ from ranks import host_messages, on_ranks, run_ranks
 from training import Net, data, loss_of, make_mesh
 
 from hsdp_runtime import HSDPError, hsdp, load, save
-from hsdp_runtime.comm import address, tree
-from hsdp_runtime.comm.host import host_channel
+from hsdp_runtime.host import address, tree
+from hsdp_runtime.host.channel import host_channel
 
 
 def sockets():

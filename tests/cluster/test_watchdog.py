@@ -147,7 +147,7 @@ def test_a_device_that_has_not_finished_is_reported_though_its_host_has(errors, 
     def train():
         errors.watch()
         model = hsdp(Net(), make_mesh())
-        waits = topologies_in(model)[0].channel.device_waits
+        waits = topologies_in(model)[0].channel.log.device_waits
         stuck_from = len(waits) + (1 if dist.get_rank() == 1 else 2)
 
         def synchronize(event):
@@ -174,7 +174,7 @@ def test_a_healthy_step_sends_nothing_for_the_watchdog(monkeypatch):
     watched = run_ranks(messages)
     monkeypatch.setenv("HSDP_WATCHDOG_SECONDS", "0")
     for (sizes, threads), (sizes_without, threads_without) in zip(watched, run_ranks(messages), strict=True):
-        assert sizes == sizes_without and threads and not threads_without
+        assert sizes == sizes_without and (threads, threads_without) == (2, 1)
 
 
 @on_ranks(2)

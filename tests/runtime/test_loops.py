@@ -1,5 +1,6 @@
 import pytest
 from loops import LOOPS
+from production import compare_in_production
 from ranks import on_ranks
 from training import compare, make_mesh
 
@@ -8,8 +9,14 @@ every_loop = pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
 
 @every_loop
 @on_ranks(2, backend_timeout=20)
-def test_on_two_ranks(loop, collectives):
+def test_on_two_ranks(loop):
     compare(loop, make_mesh())
+
+
+@every_loop
+@on_ranks(2, backend_timeout=20)
+def test_on_the_production_path(loop):
+    compare_in_production(loop, make_mesh(), 3)
 
 
 @pytest.mark.slow

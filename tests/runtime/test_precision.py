@@ -1,13 +1,15 @@
+import copy
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
-from training import WIDTH, Layer, Net, Trainer, compare, data, full, gradients, loss_of, make_mesh
+from torch.utils.checkpoint import checkpoint
+from training import WIDTH, Layer, Net, Trainer, compare, data, each, full, gradients, loss_of, make_mesh
 
-from hsdp_runtime import hsdp
+from hsdp_runtime import HSDPError, hsdp
 
 BF16 = torch.bfloat16
 
@@ -71,7 +73,7 @@ def test_inputs_are_cast_and_edits_to_them_reach_the_caller():
             notes["old"][0].add_(1)
 
     mesh, x = make_mesh(), data(0)
-    for cast, seen in ((True, BF16), (False, torch.float32)):
+    for cast, seen in ((True, BF16), (False, torch.float32), (None, torch.float32)):
         old = torch.zeros(2)
         notes = {"ids": torch.arange(2), "old": [old]}
         model = hsdp(Probe(2, 2), mesh, param_dtype=BF16, cast_inputs=cast)
@@ -82,23 +84,164 @@ def test_inputs_are_cast_and_edits_to_them_reach_the_caller():
         assert next(model.parameters()).dtype == torch.float32
 
 
+@on_ranks(1)
+def test_named_inputs_are_left_out_of_the_cast():
+    class Conditioned(Layer):
+        def forward(self, x, timestep, extras):
+            return x.dtype, timestep, extras["step"]
+
+    time, run = torch.tensor([937.7]), partial(hsdp, param_dtype=BF16, cast_inputs=True)
+    model = run(Conditioned(), uncast_inputs=["timestep", "step"])
+    assert model(data(0), time, {"step": time}) == (BF16, time, time)
+    assert model.forward(data(0), timestep=time, extras={"step": time})[1] is time
+    assert run(Conditioned(), uncast_inputs="timestep")(data(0), time, {"step": time})[2].item() == 936
+    with pytest.raises(HSDPError, match="uncast_inputs must be a list"):
+        run(Conditioned(), uncast_inputs=[1])
+
+
+class Using(nn.Module):
+    """`use(self, x)` applies `layers` and `weight` to an input in fp32."""
+
+    def __init__(self, use, *layers):
+        super().__init__()
+        self.use, self.layers, self.weight = use, nn.ModuleList(layers), nn.Parameter(torch.randn(4, 4) / 2)
+
+    def forward(self, x):
+        return self.use(self, x)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight.T, x.T @ grad
+
+
+def first(model, x):
+    return model.layers[0](x)
+
+
+def in_a_checkpoint(reentrant):
+    def use(model, x):
+        x = checkpoint(lambda x: x + model.layers[0](x), x.requires_grad_(), use_reentrant=reentrant)
+        return checkpoint(lambda x: x @ model.weight, x, use_reentrant=reentrant)
+
+    return Using(use, nn.Linear(4, 4))
+
+
+PADDED = torch.full((4, 4), torch.finfo(torch.float32).min).triu(0)
+USES = {
+    "lstm": lambda: Using(lambda m, x: m.layers[0](x, (x[:1], x[1:2]))[0], nn.LSTM(4, 4)),
+    "packed gru": lambda: Using(lambda m, x: first(m, nn.utils.rnn.pack_sequence([x]))[1], nn.GRU(4, 4)),
+    "cell": lambda: Using(lambda m, x: first(m, x)[0], nn.LSTMCell(4, 4)),
+    "convolution": lambda: Using(first, nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.PReLU())),
+    "norms": lambda: Using(lambda m, x: sum(each(x) for each in m.layers), nn.GroupNorm(2, 4), nn.RMSNorm(4)),
+    "own norm": lambda: Using(lambda m, x: nn.functional.layer_norm(x, [4], m.weight[0], m.weight[1])),
+    "einsum": lambda: Using(lambda m, x: torch.einsum("ab,cb->ac", x, m.weight) @ m.weight.T),
+    "scatter": lambda: Using(lambda m, x: (x @ m.weight).index_add(0, torch.arange(4), x).lerp_(x, 0.5)),
+    "loss": lambda: Using(lambda m, x: nn.functional.mse_loss(x @ m.weight, x)),
+    "padded attention": lambda: Using(
+        lambda m, x: m.layers[0](x, x, x, attn_mask=PADDED)[0], nn.MultiheadAttention(4, 2)
+    ),
+    "encoder": lambda: Using(first, nn.TransformerEncoderLayer(4, 2, 8, dropout=0)),
+    "function": lambda: Using(lambda m, x: Product.apply(x, m.weight)),
+    "checkpoint": partial(in_a_checkpoint, False),
+    "reentrant checkpoint": partial(in_a_checkpoint, True),
+}
+
+
+@pytest.mark.parametrize("level", [1, 3])
 @on_ranks(2)
-def test_unsharded_shows_full_precision_and_keeps_edits_only_on_request():
-    plain = Net()
-    model = Net()
-    model.load_state_dict(plain.state_dict())
-    hsdp(model, make_mesh(), param_dtype=BF16)
-    shards = list(model.parameters())
-    with model.unsharded(), torch.no_grad():
-        torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
-        model.last.weight.zero_()
-        if dist.get_rank() == 0:  # no collectives in here
-            assert torch.equal(model(data(0))[0], plain.last.bias.to(BF16))
-    with pytest.raises(KeyError), model.unsharded(writeback=True), torch.no_grad():
-        model.last.weight.zero_()
-        raise KeyError
-    with model.unsharded(writeback=True):
-        nn.init.constant_(model.first.weight, 1 + dist.get_rank())
-    assert torch.equal(full(model.last.weight), plain.last.weight)
-    assert torch.equal(full(model.first.weight), torch.ones(WIDTH, WIDTH))
-    assert all(old is new for old, new in zip(shards, model.parameters(), strict=True))
+def test_models_that_take_fp32_input_run_in_bf16(level):
+    for name, build in USES.items():
+        plain, x = build(), torch.randn(4, 4)
+        model = hsdp(copy.deepcopy(plain), make_mesh(), level, units=[], param_dtype=BF16)
+        outputs = [each(x.clone()).float() for each in (model, plain)]
+        for output in outputs:
+            loss_of(output).backward()
+        close = partial(torch.testing.assert_close, atol=0.05, rtol=0.05, msg=f"{name}: ".__add__)
+        close(*outputs)
+        close(gradients(model), gradients(plain))
+        assert not torch.overrides.has_torch_function([x]), name
+
+
+@pytest.mark.parametrize("recompute", ["off", "full", "selective", "compiled"])
+@on_ranks(2)
+def test_an_input_is_exact_until_it_meets_a_weight(recompute):
+    class Timed(Layer):
+        def forward(self, x, time):
+            return super().forward(x + time.sin())
+
+    plain = Net(Timed, each(lambda layer, x: layer(x, torch.tensor(650.3))))
+    model = copy.deepcopy(plain)
+    for layer in model.layers if recompute == "compiled" else ():
+        layer.compile(backend="aot_eager")
+    hsdp(model, param_dtype=BF16, activation_checkpoint="off" if recompute == "compiled" else recompute)
+    for net in (plain, model):
+        loss_of(net(data(0).to(BF16) if net is model else data(0))).backward()
+    Trainer().average(plain)
+    torch.testing.assert_close(gradients(model), gradients(plain), atol=0.03, rtol=0.03)
+
+
+@pytest.mark.parametrize("through", ["weight", "data", "assignment"])
+@on_ranks(2)
+def test_a_moving_average_in_forward_is_refused_in_bf16_and_exact_once_kept_in_fp32(through):
+    @torch.no_grad()
+    def update(model, x):
+        if through == "assignment":
+            model.weight.data = model.weight.data * 0.999
+        else:
+            (model.weight.data if through == "data" else model.weight).mul_(0.999)
+        return model.layers[0](x) @ model.weight
+
+    plain, x = Using(update, nn.Linear(4, 4)), torch.ones(4, dtype=BF16)
+    refused, kept = copy.deepcopy(plain), copy.deepcopy(plain)
+    with pytest.raises(HSDPError, match=r"wrote 'weight'.*_keep_in_fp32_modules_strict"):
+        hsdp(refused, param_dtype=BF16)(x)
+    assert torch.equal(full(refused.weight), plain.weight)
+    kept._keep_in_fp32_modules_strict = ["^weight"]
+    hsdp(kept, param_dtype=BF16)
+    for _ in range(5):
+        kept(x), plain(x.float())
+    assert torch.equal(full(kept.weight), plain.weight)
+
+
+@pytest.mark.parametrize(("dtype", "in_fp32"), [(BF16, {"first"}), (torch.float16, {"first", "last"})])
+@on_ranks(1)
+def test_weights_that_a_model_keeps_in_fp32_compute_in_fp32(dtype, in_fp32):
+    class AsInTransformers(Net):
+        _keep_in_fp32_modules, _keep_in_fp32_modules_strict = ("last",), ("first",)
+
+    class AsInDiffusers(Net):
+        _keep_in_fp32_modules = ("last", "fir")
+
+    def names_in_fp32(model):
+        seen = set()
+        for name in ("first", "last", "layers.0.expand"):
+            hook = lambda module, _, name=name: seen.update([name] * (module.weight.itemsize == 4))  # noqa: E731
+            model.get_submodule(name).register_forward_pre_hook(hook)
+        hsdp(model, param_dtype=dtype)(data(0))
+        return seen
+
+    assert (names_in_fp32(AsInTransformers()), names_in_fp32(AsInDiffusers())) == (in_fp32, {"last"})
+
+
+@pytest.mark.parametrize("level", [2, 3])
+@on_ranks(2)
+def test_repeated_calls_are_summed_in_fp32(level, collectives):
+    model = hsdp(
+        Using(lambda m, x: sum(m.layers[0](row) for row in x), nn.Linear(4, 4)),
+        None,
+        level,
+        units=nn.Linear,
+        param_dtype=BF16,
+    )
+    x = torch.ones(301, 4, dtype=BF16)  # bf16 cannot count past 256
+    x[-1] = 0
+    model(x).sum().backward()
+    assert torch.equal(full(model.layers[0].weight.grad), torch.full((4, 4), 300.0))

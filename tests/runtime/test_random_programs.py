@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from meddling import meddle
+from production import compare_in_production
 from ranks import on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -141,8 +142,8 @@ def backward(draw, loss):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "npu"])
 @pytest.mark.parametrize("start", range(0, PROGRAMS, BATCH))
-def test_random_programs(start, device, monkeypatch):
-    """Every fifth program runs on the virtual NPU."""
+def test_random_programs(start, device):
+    """Every fifth program runs on the virtual NPU, and every second one on the production path."""
     seeds = [seed for seed in range(start, start + BATCH) if (seed % 5 == 0) == (device == "npu")]
     shape = [(2,), (3,), (2, 2)][start // BATCH % 3]
 
@@ -150,10 +151,12 @@ def test_random_programs(start, device, monkeypatch):
     def check():
         mesh = make_mesh(*shape)
         for seed in seeds:
-            monkeypatch.setenv("HSDP_STANDARD_COLLECTIVES", str(seed % 2))
             level = random.Random(-seed).choice([1, 2, 3, 3])
             try:
-                compare(partial(program, seed), mesh, [level], atol=2e-5)
+                if seed % 2:
+                    compare(partial(program, seed), mesh, [level], atol=2e-5)
+                else:
+                    compare_in_production(partial(program, seed), mesh, level, atol=2e-5)
             except Exception as error:
                 raise AssertionError(f"seed {seed}, level {level}, mesh {shape}: {error}") from error
 

@@ -278,9 +278,9 @@ def test_a_failed_backward_that_is_caught_inside_join_spoils_the_block():
 
 
 @on_ranks(2, backend_timeout=3)
-def test_a_divergence_that_blocks_ends_by_the_timeout_and_says_what_was_awaited():
+def test_a_divergence_that_blocks_is_reported():
     model = hsdp(Net(run=lambda layers, x: layers[0](x) if dist.get_rank() else x), make_mesh())
-    with pytest.raises(HSDPError, match=r"was waiting for .* of '(layers.0|Net)'.*join\(\)"):
+    with pytest.raises(HSDPError, match=r"rank 1 has gone on to gather|was waiting for .* of 'layers.0'"):
         loss_of(model(data(0))).backward()
 
 
@@ -290,7 +290,7 @@ def test_a_dead_rank_is_reported(collectives, tmp_path):
         model = hsdp(Net(), make_mesh())
         if dist.get_rank():
             os._exit(0)
-        with pytest.raises(HSDPError, match="was waiting for the all-gather of 'Net'"):
+        with pytest.raises(HSDPError, match=r"starting a forward at 'Net'.*Rank 1 has died"):
             model(data(0))
         (tmp_path / "reported").touch()
         os._exit(0)

@@ -20,9 +20,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from training import make_mesh
 
 from hsdp_runtime import hsdp
-from hsdp_runtime.comm.host import host_channel
 from hsdp_runtime.comm.mesh import Topology
 from hsdp_runtime.compat import autograd, distributed, modules, tensors
+from hsdp_runtime.host.channel import host_channel
 
 
 def during_backward(look, run=lambda loss, leaves: loss.backward()):

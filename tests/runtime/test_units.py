@@ -145,12 +145,11 @@ def test_ignored_parameters_are_left_as_they_are(tmp_path):
     optimizer = sgd(model)
     loss_of(copy.deepcopy(model)(data(0))).backward()
     loss_of(model(data(0))).backward()
-    norms = [None, None]
-    own = torch.stack([full(param.grad).norm() for param in model.parameters()]).norm().item()
+    norms, own = [None, None], torch.stack([param.grad.norm() for param in ignored]).norm().item()
     dist.all_gather_object(norms, own)
     assert norms[0] != norms[1]  # not reduced
-    with pytest.warns(UserWarning, match="counts only the largest"):
-        assert clip_grad_norm_(model.parameters(), 0.1).item() == pytest.approx(max(norms))
+    norms += [full(param.grad).norm().item() for param in model.parameters() if isinstance(param, DTensor)]
+    assert clip_grad_norm_(model.parameters(), 0.1).item() == pytest.approx(torch.tensor(norms).norm().item())
     optimizer.step()
 
     save(tmp_path, model, optimizer)

@@ -2,8 +2,6 @@
 
 import copy
 import io
-import time
-import warnings
 from contextlib import nullcontext
 from functools import partial
 
@@ -15,16 +13,11 @@ from ranks import on_ranks, rank_device, run_ranks
 from safetensors.torch import save as to_safetensors
 from torch import nn
 from torch.distributed.tensor import DTensor
-from training import WIDTH, Layer, Net, compare, data, full, loss_of, make_mesh, sgd, weights
+from training import WIDTH, Net, compare, data, full, loss_of, make_mesh, sgd, weights
 from transformers.optimization import Adafactor
 from virtual_npu.timeline import watch
 
 from hsdp_runtime import HSDPError, build_optimizer, hsdp, stats
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr("hsdp_runtime.comm.quorum.PATIENCE_SECONDS", 0.5)
 
 
 def with_gradients(**options):
@@ -34,99 +27,14 @@ def with_gradients(**options):
     return plain, model
 
 
-# Reads on some ranks only
-
-
-@pytest.mark.parametrize("then", ["barrier", "clip", "nothing"])
-@on_ranks(2, backend_timeout=30)
-def test_a_log_on_the_first_rank_warns_once_and_training_goes_on(then, impatient):
-    def loop(t):
-        model = t.net()
-        optimizer = sgd(model)
-        for step in range(3):
-            loss_of(model(data(step))).backward()
-            t.average(model)
-            if dist.get_rank() == 0:
-                weight = model.last.weight
-                assert (weight.grad.norm() / weight.std()).item() > 0
-            if then == "barrier":
-                dist.barrier()
-            elif then == "clip":
-                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
-            optimizer.zero_grad()
-        return weights(model)
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        compare(loop, make_mesh(), levels=[3])
-    assert sum("on every rank" in str(each.message) for each in caught) == (dist.get_rank() == 0)
-
-
-@on_ranks(2, backend_timeout=30)
-def test_reads_inside_join_are_whole_if_all_ranks_make_them():
-    plain, model = with_gradients()
-    model.zero_grad()
-    with model.join():
-        for micro in range(dist.get_rank()):
-            loss_of(model(data(micro))).backward()
-        assert model.last.weight.norm().item() == pytest.approx(plain.last.weight.norm().item())
-        if dist.get_rank() == 0:
-            with pytest.warns(UserWarning, match="only this rank's shard"):
-                model.first.weight.norm().item()
-        loss_of(model(data(2)) @ model.first.weight.T).backward()
-    assert model.first.weight.grad.norm().item() > 0
-
-
-@on_ranks(2, backend_timeout=30)
-def test_a_product_on_one_rank_alone_is_refused(impatient):
-    _, model = with_gradients()
-    if dist.get_rank() == 0:
-        with pytest.raises(HSDPError, match=r"'last\.weight'.*not all ranks run it"):
-            data(0) @ model.last.weight
-    dist.barrier()
-
-
-@on_ranks(3, backend_timeout=30)
-def test_most_ranks_wait_for_a_slow_one(impatient):
-    plain, model = with_gradients()
-    time.sleep(1.5 * (dist.get_rank() == 2))
-    assert model.last.weight.sum().item() == pytest.approx(plain.last.weight.sum().item())
-
-
-@on_ranks(2, backend_timeout=30)
-def test_after_a_rank_came_too_late_a_number_can_be_completed_but_cannot_train(impatient):
-    plain, model = with_gradients()
-    late, weight = dist.get_rank() == 1, model.last.weight.detach()
-    if late:
-        dist.barrier()
-    with pytest.warns(UserWarning, match="barrier" if late else "on every rank"):
-        norm = weight.norm()
-    if not late:
-        dist.barrier()
-    torch.testing.assert_close(norm.full_tensor(), plain.last.weight.detach().norm())
-    for write in (weight.div_, partial(torch._foreach_mul_, [weight])):
-        with pytest.raises(HSDPError, match="about to change the weights"):
-            write(1 / (norm + 1))
-
-
-@on_ranks(2, backend_timeout=30)
-def test_logs_in_hooks_on_one_rank_do_not_hang(impatient):
-    _, model = with_gradients()
-    optimizer, weight, logged = sgd(model), model.last.weight, []
-
-    def log(*_):
-        logged.extend([] if dist.get_rank() else [weight.norm().item()])
-
-    weight.register_hook(log)
-    optimizer.register_step_post_hook(log)
-    loss_of(model(data(0))).backward()
-    optimizer.step()
-    if dist.get_rank() == 0:
-        assert len(logged) == 2
-        with pytest.raises(HSDPError, match="not all ranks"):
-            weight.detach().numpy()
-    dist.barrier()
+def as_stock(tensor):
+    return DTensor.from_local(
+        tensor.to_local().clone(),
+        tensor.device_mesh,
+        tensor.placements,
+        shape=tensor.shape,
+        stride=tensor.stride(),
+    )
 
 
 @on_ranks(2)
@@ -137,7 +45,7 @@ def test_code_that_was_written_for_stock_dtensors():
     torch.testing.assert_close(total, expected.square().sum())
     rows = weight.norm(dim=1, keepdim=True).to_local()
     torch.testing.assert_close(rows, weight.to_local().norm(dim=1, keepdim=True))
-    average = through_a_file(weight)
+    average = as_stock(weight)
     average.mul_(2).add_(weight)
     torch._foreach_add_([average], [weight])
     average.addmm_(weight, torch.eye(WIDTH))
@@ -502,27 +410,39 @@ def through_a_file(value, from_rank=None):
 
 @pytest.mark.parametrize("build", [sgd, lambda model: build_optimizer(model, torch.optim.SGD, momentum=0.8)])
 @on_ranks(2)
-def test_a_state_dict_from_a_file_loads_only_on_the_rank_that_saved_it(build):
-    model = hsdp(nn.Linear(WIDTH, 4), make_mesh())
-    optimizer = build(model)
-    loss_of(model(data(0))).backward()
-    optimizer.step()
-    before = weights(model)
-    assert type(through_a_file(model.state_dict())["weight"]) is DTensor
-    model.load_state_dict(through_a_file(model.state_dict()))
-    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
-    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
-    optimizer.step()
+def test_a_state_dict_from_one_ranks_file_loads_on_all(build):
+    def make():
+        model = hsdp(nn.Linear(WIDTH, 4), make_mesh())
+        return model, build(model)
 
-    refusal = partial(pytest.raises, HSDPError, match=r"another rank's shard.*save\(\).*full_state_dict")
-    states = [through_a_file(each.state_dict(), from_rank=0) for each in (model, optimizer)]
-    with refusal() if dist.get_rank() else nullcontext():
-        model.load_state_dict(states[0])
-    with refusal() if dist.get_rank() else nullcontext():
-        optimizer.load_state_dict(states[1])
+    def step(model, optimizer):
+        loss_of(model(data(0))).backward()
         optimizer.step()
+        optimizer.zero_grad()
+        return weights(model)
+
+    saved, resumed = make(), make()
+    step(*saved)
+    states = [through_a_file(each.state_dict(), from_rank=0) for each in saved]
+    assert type(states[0]["weight"]) is torch.Tensor
+    for each, state in zip(resumed, states, strict=True):
+        each.load_state_dict(state)
+    torch.testing.assert_close(step(*resumed), step(*saved), rtol=0, atol=0)
     with pytest.raises(HSDPError, match="full_state_dict"):
-        to_safetensors(model.state_dict())
+        to_safetensors(saved[0].state_dict())
+
+
+@on_ranks(2)
+def test_a_file_of_shards_loads_only_on_the_rank_that_saved_it():
+    model = hsdp(nn.Linear(WIDTH, 4), make_mesh())
+    before, shards = weights(model), {name: as_stock(value) for name, value in model.state_dict().items()}
+    model.reset_parameters()
+    model.load_state_dict(through_a_file(shards))
+    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+    first_ranks = through_a_file(shards, from_rank=0)
+    refusal = pytest.raises(HSDPError, match=r"another rank's shard.*save\(\).*full_state_dict")
+    with refusal if dist.get_rank() else nullcontext():
+        model.load_state_dict(first_ranks)
 
 
 @on_ranks(2)
@@ -555,29 +475,6 @@ def test_batch_norm_keeps_the_dtype_of_its_statistics():
     torch.testing.assert_close(output.float(), plain(data(0)), atol=0.05, rtol=0.05)
     torch.testing.assert_close(model[1].running_mean, plain[1].running_mean, atol=0.01, rtol=0.05)
     assert output.dtype is torch.bfloat16 and model[1].weight.grad is not None
-
-
-class Conditioned(Layer):
-    def forward(self, x, timestep, extras):
-        return timestep, extras["step"]
-
-
-@on_ranks(1)
-def test_named_inputs_are_not_cast_and_rounded_times_are_reported():
-    time, mask = torch.tensor([937.7]), torch.full((2, 2), torch.finfo(torch.float32).min)
-    run = partial(hsdp, param_dtype=torch.bfloat16)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = run(Conditioned(), uncast_inputs=["timestep", "step"])
-        assert all(each is time for each in model(data(0), time, {"step": time, "mask": mask}))
-        assert model.forward(data(0), timestep=time, extras={"step": time})[0] is time
-        assert not caught
-        for uncast, name in (((), "timestep"), ("timestep", "step")):
-            model = run(Conditioned(), uncast_inputs=uncast)
-            assert [model(data(0), time, {"step": time})[1].item() for _ in range(2)] == [936, 936]
-            assert f'uncast_inputs=["{name}"]' in str(caught.pop().message) and not caught
-    with pytest.raises(HSDPError, match="uncast_inputs must be a list"):
-        run(Conditioned(), uncast_inputs=[1])
 
 
 @on_ranks(2, device="npu")

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...compat.distributed import job_timeout, open_gloo_group
+from ...host.channel import HostChannel
 from ..collectives import Communicator, Transfer
-from ..host import HostChannel
 from .copies import add
 
 #: Each channel's gloo groups, by their ranks. Opening one costs a socket for each pair of them.

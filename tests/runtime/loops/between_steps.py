@@ -62,7 +62,7 @@ def moving_average_in_a_copy(t):
 def work_inside_unsharded(t):
     model = t.net()
     optimizer = sgd(model)
-    with t.unsharded(model, writeback=True), torch.no_grad():
+    with t.unsharded(model), torch.no_grad():
         model.layers[0].expand.weight[7].fill_(0.3)
     with t.unsharded(model):
         for step in range(2):

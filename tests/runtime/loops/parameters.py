@@ -140,6 +140,7 @@ def parametrized_layers(t):
     parametrizations.weight_norm(model.layers[0].expand)
     parametrizations.spectral_norm(model.layers[1].shrink)
     parametrizations.orthogonal(model.last)
+    model._keep_in_fp32_modules_strict = ["^last"]  # torch's matrix exponential gives NaNs in bf16
     return t.fit(t.shard(model, units=list(model.layers)))
 
 

@@ -265,6 +265,8 @@ def parameter_hooks_see_loss_terms_on_the_parameter(t):
 @loop
 def weights_edited_during_forward(t):
     class Clamping(Layer):
+        _keep_in_fp32_modules_strict = ("weight",)
+
         def forward(self, x):
             self.expand.weight.data.clamp_(-0.2, 0.2)
             self.norm.weight.data = self.norm.weight.data * 0.9

@@ -7,7 +7,7 @@ follows the one rule in whole.py.
 import math
 from collections.abc import Callable
 from functools import partial
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -18,17 +18,22 @@ from torch.distributed.tensor import DTensor, Shard
 
 from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import current_device
+from ..compat.autograd import in_users_function
 from ..compat.checkpointing import Operator
-from ..compat.tensors import local_of, make_dtensor, make_spec, spec_of
+from ..compat.tensors import local_of, make_spec, spec_of
 from . import placement
+from .functions import as_plain, on_plain
 from .operators import Facts, Kind, facts_of, mapped, tensors_among
+from .origin import Role
 from .placement import are_alike, cuts_of, is_split, part_of, replicated_spec
-from .tensor import LazyView, ShardedTensor, check_owner, spec_with
+from .reads import begin_read
+from .recipe import recipe_for
+from .sharded import REGULAR, LazyView, ShardedTensor, check_owner, spec_with
+from .traced import trace
 from .whole import (
     Args,
     Kwargs,
     Wholes,
-    all_ranks_came,
     first_sharded,
     has_shards,
     in_graph,
@@ -36,44 +41,39 @@ from .whole import (
     is_sharded,
     laid_out_as,
     on_whole,
-    refuse_incomplete,
     replicated,
 )
 
 aten = torch.ops.aten
+_OPERAND = torch.empty(0, device="meta")
 
 
 @torch.compiler.disable
-def run(op: Operator | None, args: Args, kwargs: Kwargs) -> Any:
-    """With no `op`, it returns the one argument, replicated."""
-    if op is None:
-        wholes = Wholes([args[0]], [], "a read", **kwargs)
-        return replicated(wholes.of(args[0]), args[0])
+def run(op: Operator, args: Args, kwargs: Kwargs) -> Any:
     facts = facts_of(op)
-    ours = [tensor for tensor in tensors_among(args) if type(tensor) is ShardedTensor]
+    ours: list[Any] = [tensor for tensor in tensors_among(args) if type(tensor) in REGULAR]
     if ours and type(local_of(ours[0])) is not Tensor:
-        return _traced(op, args, kwargs)
-    if torch.is_grad_enabled():
+        return trace(op, facts, args, kwargs)
+    in_function = in_users_function()
+    if torch.is_grad_enabled() or in_function:
         for tensor in ours:
             tensor.expect_gradient()
+    if written := [each.origin for each in facts.written(args, kwargs) if isinstance(each, ShardedTensor)]:
+        first = min(written, key=attrgetter("role"))
+        first.before_write()
+        for origin in written:
+            origin.note_change()
+    # A view stays sharded, since a write to it must reach the shard.
+    elif in_function and facts.kind not in (Kind.VIEW, Kind.COMPOSITE):
+        return on_plain(op, facts, args, kwargs)
     return _RULES[facts.kind](op, facts, args, kwargs)
 
 
-def _traced(op: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """`torch.compile` runs operators on tensors without data, and knows how to trace only DTensor's rules."""
-    originals = {}
-
-    def as_stock(tensor: Tensor) -> Tensor:
-        stock = make_dtensor(local_of(tensor), spec_of(tensor)) if type(tensor) is ShardedTensor else tensor
-        originals[id(stock)] = tensor, stock
-        return stock
-
-    def restore(output: Tensor) -> Tensor:
-        if id(output) in originals:
-            return originals[id(output)][0]
-        return ShardedTensor.of_stock(output) if type(output) is DTensor else output
-
-    return mapped(restore, op(*mapped(as_stock, args), **mapped(as_stock, kwargs)))
+@torch.compiler.disable
+def read(tensor: ShardedTensor, what: str, on_any_line: bool = False) -> Tensor:
+    if in_users_function() and not on_any_line:
+        return as_plain(tensor)
+    return Wholes([tensor], what, on_any_line=on_any_line).of(tensor)
 
 
 def _elementwise(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
@@ -82,22 +82,18 @@ def _elementwise(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
     if not has_shards(lead):
         return on_whole(op, facts, args, kwargs)
     spec = spec_of(lead)
-    others = [
-        each for each in operands if not (type(each) is ShardedTensor and are_alike(spec_of(each), spec))
-    ]
+    others = [each for each in operands if not (type(each) in REGULAR and are_alike(spec_of(each), spec))]
     convert: Callable[[Tensor], Tensor] = local_of
     if others:
-        if written:
-            refuse_incomplete(operands)
         own = [tensor for tensor in others if is_own(tensor)]
         # Outside a loss, a plain scalar is a step size or the like, and equal on all ranks.
         mixes = own and (in_graph(operands) or not (written or all(tensor.dim() == 0 for tensor in own)))
         if mixes or torch.broadcast_shapes(*(tensor.shape for tensor in operands)) != lead.shape:
             return on_whole(op, facts, args, kwargs)
-        wholes = Wholes(others, written, f"'{facts.name}'")
+        wholes = Wholes(others, f"'{facts.name}'", writes_shards=True)
 
         def convert(tensor: Tensor) -> Tensor:
-            if type(tensor) in (ShardedTensor, DTensor) and are_alike(spec_of(tensor), spec):
+            if type(tensor) in (*REGULAR, DTensor) and are_alike(spec_of(tensor), spec):
                 check_owner(tensor, first_sharded(operands))
                 return local_of(tensor)
             whole = wholes.of(tensor)
@@ -105,11 +101,29 @@ def _elementwise(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
 
     result = op(*mapped(convert, args), **mapped(convert, kwargs))
     if not written:
-        return mapped(partial(laid_out_as, lead, memory_format=kwargs.get("memory_format")), result)
+        result = mapped(partial(laid_out_as, lead, memory_format=kwargs.get("memory_format")), result)
+        if not others and isinstance(result, ShardedTensor):
+            _note_recipe(result, op, facts, args, kwargs, operands)
+        return result
     for tensor in written:
         if isinstance(tensor, ShardedTensor):
             tensor.origin.written = True
     return result if result is None else lead if len(written) == 1 else tuple(written)
+
+
+def _note_recipe(
+    result: ShardedTensor, op: Operator, facts: Facts, args: Args, kwargs: Kwargs, operands: list[Tensor]
+) -> None:
+    if operands[0].origin.role is Role.DERIVED and operands[0].recipe is None:  # type: ignore[attr-defined]
+        return  # an optimizer's state, most often
+    outline = mapped(lambda _: _OPERAND, (args, kwargs))  # a recipe must keep no tensor alive
+
+    def compute(*wholes: Tensor) -> Tensor:
+        remaining = iter(wholes)
+        args, kwargs = mapped(lambda _: next(remaining), outline)
+        return op(*args, **kwargs)
+
+    result.recipe = recipe_for(result.origin, facts.name, compute, operands)
 
 
 def _on_lists(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
@@ -138,18 +152,18 @@ def _on_lists(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
 
 def _local_lists(args: Args, leads: list[Tensor]) -> list[Any] | None:
     """The arguments for one call on local tensors, if all lists are laid out alike or hold plain scalars."""
-    if {*map(type, leads)} != {ShardedTensor}:
+    if not {*map(type, leads)} <= REGULAR:
         return None
     specs, converted = [*map(spec_of, leads)], []
     for value in args:
         tensors = [value] if isinstance(value, Tensor) else value if isinstance(value, list) else []
         kinds = {*map(type, tensors)}
-        if kinds == {ShardedTensor} and isinstance(value, list):
+        if kinds and kinds <= REGULAR and isinstance(value, list):
             theirs = [*map(spec_of, value)]
             if not (all(map(is_, theirs, specs)) or all(map(are_alike, theirs, specs))):
                 return None
             value = [*map(local_of, value)]
-        elif kinds == {ShardedTensor} and value.dim() == 0 and not value.origin.is_incomplete:
+        elif kinds and kinds <= REGULAR and value.dim() == 0:
             value = local_of(value)
         elif any(issubclass(kind, Tensor) for kind in kinds) and (
             kinds != {Tensor} or any(map(Tensor.dim, tensors)) or in_graph(leads)
@@ -210,9 +224,11 @@ def _reduction(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
         return _reduce([tensor], facts.name, named)[0]
     if is_simple and reduced.isdisjoint(cut.dim for cut in cuts_of(spec_of(tensor))):
         keeps = named.get("keepdim", False)
-        return mapped(
-            partial(_without_dims, tensor, reduced, keeps), op(local_of(tensor), *args[1:], **kwargs)
-        )
+        local = op(local_of(tensor), *args[1:], **kwargs)
+        result = mapped(partial(_without_dims, tensor, reduced, keeps), local)
+        if isinstance(result, ShardedTensor):
+            _note_recipe(result, op, facts, args, kwargs, [tensor])
+        return result
     return on_whole(op, facts, args, kwargs)
 
 
@@ -264,18 +280,17 @@ def _reduce(tensors: list[ShardedTensor], name: str, named: Kwargs) -> list[Tens
         values = values / count if name == "mean" else values
         return values.to(dtype) if is_half or (named.get("dtype") and "norm" not in name) else values
 
-    def combined(at: Any = ...) -> Tensor:
-        values = numbers[at]
+    own, served = finished(numbers, parts[0].numel()), begin_read(tensors, f"'{name}'")
+    if served is None:
         for cut in cuts_of(spec):
-            values = reduce(placement.stack_over(cut.axis, values, spec), dim=0)
-        return finished(values, first.numel())
-
-    own, came = finished(numbers, parts[0].numel()), all_ranks_came(first, f"'{name}'", False, True)
-    results = [
-        replicated(*each, came) for each in zip((combined() if came else own).unbind(), tensors, strict=True)
-    ]
-    for at, result in enumerate(results):
-        result.shard_number, result.complete = own[at], None if came else partial(combined, at)
+            numbers = reduce(placement.stack_over(cut.axis, numbers, spec), dim=0)
+    else:
+        numbers = torch.stack([reduce(whole, **options) for whole in served])
+    is_alone = served is not None and in_graph([*tensors])
+    totals = finished(numbers, first.numel()).unbind()
+    results = [replicated(*each, is_alone) for each in zip(totals, tensors, strict=True)]
+    for result, number in zip(results, own.unbind(), strict=True):
+        result.shard_number = number
     return list(results)
 
 
@@ -293,13 +308,13 @@ def _view(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
     if torch.is_inference_mode_enabled() and not parent.is_inference():
         with torch.inference_mode(False), torch.no_grad():  # a view of a normal tensor is a normal tensor
             return _view(op, facts, args, kwargs)
-    if type(parent) is ShardedTensor and facts.name in ("detach", "alias"):
-        return ShardedTensor.wrap(local_of(parent), spec_of(parent), parent.origin)
+    if type(parent) in REGULAR and facts.name in ("detach", "alias"):
+        return ShardedTensor.wrap(local_of(parent), spec_of(parent), parent.origin, parent.recipe)
     if facts.name in ("_conj", "_neg_view"):  # a wrapper cannot carry their lazy bits
         return torch.conj_physical(parent) if facts.name == "_conj" else -parent
     local, spec, origin = local_of(parent), spec_of(parent), parent.origin
     if type(parent) is not LazyView and not is_split(spec):
-        wrap = type(parent).wrap
+        wrap = (ShardedTensor if type(parent) in REGULAR else type(parent)).wrap
         return mapped(
             lambda view: wrap(view, replicated_spec(spec, view), origin), op(local, *rest, **kwargs)
         )
@@ -311,7 +326,8 @@ def _view(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
     def make(index: int | None, view: Tensor) -> ShardedTensor:
         found = placement.local_view(local, spec, view)
         if found is not None:
-            return ShardedTensor.wrap(*found, origin)
+            recipe = recipe_for(origin, facts.name, partial(take, index), [parent])
+            return ShardedTensor.wrap(*found, origin, recipe)
         lazy = LazyView.wrap(local.new_empty(0, dtype=view.dtype), replicated_spec(spec, view), origin)
         lazy.parent, lazy.view_of = parent, partial(take, index)
         return lazy
@@ -345,4 +361,4 @@ _RULES: dict[Kind, Callable[[Operator, Facts, Args, Kwargs], Any]] = dict.fromke
     Kind.REDUCTION: _reduction,
     Kind.UNSCALE: _unscale,
 }
-ShardedTensor.run = staticmethod(run)
+ShardedTensor.run, ShardedTensor.read = staticmethod(run), staticmethod(read)

@@ -4,8 +4,7 @@ A result is a plain tensor if one of the rank's own tensors went into it. Otherw
 and is a replicated `ShardedTensor`.
 """
 
-import warnings
-from functools import cache
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,20 +19,21 @@ from ..errors import HSDPError
 from . import placement
 from .operators import Facts, Kind, mapped, tensors_among
 from .placement import is_split, part_of, replicated_spec
-from .tensor import LazyView, OwnTensor, ShardedTensor, spec_with
+from .reads import begin_read
+from .sharded import REGULAR, LazyView, OwnTensor, ShardedTensor, spec_with
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
 def is_sharded(tensor: Any) -> bool:
-    return type(tensor) is ShardedTensor and is_split(spec_of(tensor))
+    return type(tensor) in REGULAR and is_split(spec_of(tensor))
 
 
 def has_shards(tensor: Any) -> bool:
     """Like `is_sharded`, for stock DTensors too, such as those that were read from a file."""
     is_stock = type(tensor) is DTensor and not any(each.is_partial() for each in tensor.placements)
-    return (is_stock or type(tensor) is ShardedTensor) and is_split(spec_of(tensor))
+    return (is_stock or type(tensor) in REGULAR) and is_split(spec_of(tensor))
 
 
 def is_own(tensor: Tensor) -> bool:
@@ -48,24 +48,12 @@ def in_graph(operands: list[Tensor]) -> bool:
 
 
 def first_sharded(operands: list[Tensor]) -> ShardedTensor:
-    ours = [tensor for tensor in operands if isinstance(tensor, ShardedTensor)]
-    return next((tensor for tensor in ours if tensor.origin.is_incomplete), ours[0])
+    return next(tensor for tensor in operands if isinstance(tensor, ShardedTensor))
 
 
-def refuse_incomplete(operands: list[Tensor]) -> None:
-    """Call before the operands are written into a shard."""
-    origin = first_sharded(operands).origin
-    if origin.is_incomplete:
-        raise HSDPError(
-            f"A number from '{origin.name}' or its gradient is about to change the weights, but covers only "
-            "this rank's shard, since not all ranks came to that line in time. Run it on every rank, after "
-            "a torch.distributed.barrier() if some are seconds behind."
-        )
-
-
-def replicated(whole: Tensor, source: ShardedTensor, is_complete: bool = True) -> ShardedTensor:
-    origin = source.origin.derived if is_complete else source.origin.incomplete()
-    return ShardedTensor.wrap(whole, replicated_spec(spec_of(source), whole), origin)
+def replicated(whole: Tensor, source: ShardedTensor, is_own: bool = False) -> ShardedTensor:
+    kind = OwnTensor if is_own else ShardedTensor
+    return kind.wrap(whole, replicated_spec(spec_of(source), whole), source.origin.derived)
 
 
 def laid_out_as(
@@ -85,61 +73,45 @@ def laid_out_as(
     return ShardedTensor.wrap(local, spec, lead.origin.derived)
 
 
-def all_ranks_came(tensor: ShardedTensor, what: str, must: bool, may_do_without: bool) -> bool:
-    """Agree on the host that the ranks are in the same operator, before any of them issues a collective.
+def cast_for_product(
+    facts: Facts, args: Args, whole: Callable[[Tensor], Tensor]
+) -> Callable[[Tensor], Tensor]:
+    """Like `whole`, but a weight that is multiplied with an activation is rounded as the model rounds it."""
+    if not facts.is_product:
+        return whole
+    dtypes = {tensor.dtype for tensor in tensors_among(args) if is_own(tensor)}
 
-    With `must`, the operator is of a kind that no rank runs alone, which spares the agreement in lockstep.
-    """
-    origin, channel = tensor.origin, tensor.origin.topology.channel
-    # Tensor-parallel peers have channels of their own, and are taken to do as this rank does.
-    ranks = [rank for rank in placement.ranks_sharing(spec_of(tensor)) if rank in channel.ranks]
-    if channel.coordinator.mode.agree_on_read(ranks, f"{what} {origin.tag} {list(tensor.shape)}", must):
-        return True
-    if must or not may_do_without:
-        raise HSDPError(
-            f"{what} needs the other ranks' shards of '{origin.name}' or of its gradient, but not all ranks "
-            "run it. Run it on every rank, or inside `with model.unsharded():`."
+    def convert(tensor: Tensor) -> Tensor:
+        owner = tensor.origin.owner() if isinstance(tensor, ShardedTensor) and not is_own(tensor) else None
+        return whole(tensor).to(
+            owner.param_dtype if owner and {owner.param_dtype} == dtypes else tensor.dtype
         )
-    _warn_of_a_partial_number()
-    return False
 
-
-@cache
-def _warn_of_a_partial_number() -> None:
-    warnings.warn(
-        "Not all ranks read a sharded parameter or gradient, so the number covers only this rank's shard. "
-        "Run the line on every rank, and let only the logging depend on the rank.",
-        stacklevel=1,
-    )
+    return convert
 
 
 class Wholes:
     """The whole values of an operator's operands. Views of one tensor share its memory, as they would."""
 
     def __init__(
-        self,
-        read: list[Tensor],
-        written: list[Tensor],
-        what: str,
-        mixes: bool = False,
-        is_collective: bool = False,
+        self, read: list[Tensor], what: str, writes_shards: bool = False, on_any_line: bool = False
     ) -> None:
         self._values: dict[int, Tensor] = {}
-        split = {id(root): root for root in map(_root, read) if is_sharded(root) and not root.is_meta}
-        # Only a number may be left incomplete. What goes into a shard or a plain tensor may train the model.
-        may_be_a_log = not mixes and not any(has_shards(_root(tensor)) for tensor in written)
-        first = next(iter(split.values()), None)
-        self.is_complete = first is None or is_collective or all_ranks_came(first, what, False, may_be_a_log)
-        if self.is_complete:
-            for key, root in split.items():
-                whole = placement.gather(local_of(root), spec_of(root))
-                self._values[key] = whole if whole.stride() == root.stride() else _filled(root, whole, None)
+        split = [
+            *{id(root): root for root in map(_root, read) if is_sharded(root) and not root.is_meta}.values()
+        ]
+        served = begin_read(split, what, needs_all=writes_shards, on_any_line=on_any_line) if split else None
+        #: The other ranks do not run this operator.
+        self.is_alone = served is not None
+        wholes = served or (placement.gather(local_of(root), spec_of(root)) for root in split)
+        for root, whole in zip(split, wholes, strict=True):
+            self._values[id(root)] = whole if whole.stride() == root.stride() else _filled(root, whole, None)
 
     def of(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._values:
             if isinstance(tensor, LazyView):
                 whole = tensor.view_of(self.of(tensor.parent))
-            elif is_sharded(tensor):  # nothing needs the other ranks' parts, or they have not come
+            elif is_sharded(tensor):  # nothing needs the other ranks' parts
                 whole = _filled(tensor, local_of(tensor), spec_of(tensor))
             elif isinstance(tensor, ShardedTensor):
                 whole = local_of(tensor).detach()  # an operator may reshape it in place
@@ -183,8 +155,6 @@ def on_whole(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
         del read[[tensor is written[0] for tensor in read].index(True)]
     else:
         read = operands
-    if any(has_shards(_root(tensor)) for tensor in written):
-        refuse_incomplete(operands)
     targets = (
         [each for each in written if isinstance(each, ShardedTensor) and not is_own(each)] if mixes else []
     )
@@ -194,17 +164,17 @@ def on_whole(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
             each for each in targets if takes_data and not (is_sharded(_root(each)) or each.origin.is_param)
         ]
     becomes_own = targets
-    wholes = Wholes(read + becomes_own, written, f"'{facts.name}'", mixes)
+    writes_shards = any(has_shards(_root(tensor)) for tensor in written if not is_own(tensor))
+    wholes = Wholes(read + becomes_own, f"'{facts.name}'", writes_shards and not becomes_own)
     if mixes and torch.is_grad_enabled():
         for tensor in operands:
             _average_gradient_early(tensor)
-    result = op(*mapped(wholes.of, args), **mapped(wholes.of, kwargs))
-    matches = facts.is_random and not mixes
+    convert = wholes.of if written else cast_for_product(facts, args, wholes.of)
+    result = op(*mapped(convert, args), **mapped(convert, kwargs))
+    matches = facts.is_random and not mixes and not wholes.is_alone
     for tensor in written:
         if isinstance(tensor, ShardedTensor):
             _write_back(tensor, wholes, any(tensor is each for each in becomes_own), matches)
-            if source.origin.is_incomplete or not wholes.is_complete:
-                tensor.origin = tensor.origin.incomplete()
         elif isinstance(tensor, DTensor):
             local_of(tensor).copy_(part_of(wholes.of(tensor), spec_of(tensor)))
     originals = {id(wholes.of(tensor)): tensor for tensor in written}
@@ -216,7 +186,7 @@ def on_whole(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
             part = part_of(output, spec_of(source)).clone()
             tensor = laid_out_as(source, part, torch.contiguous_format if output.is_contiguous() else None)
         else:
-            tensor = replicated(output, source, wholes.is_complete)
+            tensor = replicated(output, source, wholes.is_alone and in_graph(operands))
         if matches:
             _match_replicas(tensor)
         return tensor
@@ -243,7 +213,7 @@ def _write_back(tensor: ShardedTensor, wholes: Wholes, becomes_own: bool, matche
         local_of(root).copy_(part_of(wholes.of(root), spec_of(root)))
     root.origin.written = True
     if root.shard_number is not None:
-        root.shard_number = root.complete = None
+        root.shard_number = None
     if matches:
         _match_replicas(root)
 
@@ -254,7 +224,8 @@ def _match_replicas(tensor: ShardedTensor) -> None:
     has_replicas = any(
         each.is_replicate() and n > 1 for each, n in zip(spec.placements, spec.mesh.shape, strict=True)
     )
-    if has_replicas and not tensor.is_meta and all_ranks_came(tensor, "a random operator", True, False):
+    if has_replicas and not tensor.is_meta:
+        begin_read([tensor], "A random operator", needs_all=True, on_any_line=True)
         placement.match_replicas(local_of(tensor), spec)
 
 
@@ -269,11 +240,12 @@ def _average_gradient_early(tensor: Tensor) -> None:
         def average(grad: Tensor | None) -> Tensor | None:
             if grad is None or not is_own(grad) or grad.requires_grad or not topology.can_reduce(grad.dtype):
                 return None
+            topology.channel.meet(f"finding the gradient of a loss term on '{origin.name}'")
             total = grad.to(topology.device, copy=True).div_(topology.size).view(1)
             for ranks in (topology.shard, topology.replicate):
                 ranks.all_reduce(Transfer(), total).wait(f"the gradient of a loss term on '{origin.name}'")
             return ShardedTensor.wrap(total.to(grad.device).view(()), spec, origin)
 
         # Inside `join()`, ranks may not all get here.
-        if topology.channel.coordinator.mode.finishes_gradients:
+        if origin.peers.turns.finishes_gradients:
             tensor.register_hook(average)

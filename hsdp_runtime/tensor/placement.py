@@ -9,7 +9,12 @@ from torch.distributed.tensor import Replicate, Shard
 from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import current_device
 from ..compat.tensors import Spec, make_spec, pieces_cut_first
-from .layout import shard_range
+
+
+def shard_range(length: int, ranks: int, rank: int) -> tuple[int, int]:
+    """The indices along a dimension that `rank` owns, as `Shard` deals them out."""
+    step = -(-length // ranks)
+    return min(rank * step, length), min((rank + 1) * step, length)
 
 
 class Cut(NamedTuple):
@@ -62,13 +67,6 @@ def box_of(spec: Spec) -> tuple[slice, ...]:
     for cut in cuts_of(spec):
         box[cut.dim] = slice(box[cut.dim].start + cut.start, box[cut.dim].start + cut.stop)
     return tuple(box)
-
-
-def ranks_sharing(spec: Spec) -> list[int]:
-    """The ranks whose parts make up the whole together with this rank's."""
-    mesh, axes = spec.mesh, {cut.axis for cut in cuts_of(spec)}
-    index = tuple(slice(None) if axis in axes else mesh.get_local_rank(axis) for axis in range(mesh.ndim))
-    return mesh.mesh.cpu().numpy()[index].flatten().tolist()
 
 
 def stack_over(axis: int, local: Tensor, spec: Spec) -> Tensor:

@@ -4,63 +4,42 @@ It is a DTensor whose operators give what they would on the whole tensor. dispat
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar
-from zlib import crc32
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from ..comm.mesh import Topology
 from ..compat import tensors
 from ..compat.accelerate import refuse_saving
+from ..compat.autograd import in_users_function
 from ..compat.optimizers import allow_in_foreach
 from ..compat.tensors import Spec, local_of, make_spec, spec_of
 from ..errors import HSDPError
+from .origin import Origin, Role
 from .placement import are_alike, cuts_of, part_of
+from .recipe import Recipe
 
 _SAVE = "Save with hsdp_runtime.save(), or collect whole weights with full_state_dict()."
-
-
-class Origin:
-    """The parameter that a tensor comes from. Its aliases share one, and all other tensors its `derived`."""
-
-    #: How often the local tensor of any parameter has been handed out, and so may have been written.
-    exposures: ClassVar[int] = 0
-    #: For the tensors that compiled code makes, whose parameter is not known.
-    by_mesh: ClassVar[dict[DeviceMesh, "Origin"]] = {}
-
-    def __init__(
-        self, name: str, topology: Topology, param: Callable[[], Any], is_param: bool = True
-    ) -> None:
-        self.name, self.topology, self.param, self.is_param = name, topology, param, is_param
-        self.tag = crc32(name.encode(errors="replace"))
-        #: An operator has written the tensor since the scheduler last looked.
-        self.written = False
-        #: `to_local()` has been called, and its result may still be alive.
-        self.is_handed_out = False
-        #: It comes from a read that not all ranks made, and so is not the whole tensor's number.
-        self.is_incomplete = False
-        self.derived: Origin = Origin(name, topology, param, False) if is_param else self
-
-    def incomplete(self) -> "Origin":
-        origin = Origin(self.name, self.topology, self.param, False)
-        origin.is_incomplete = True
-        return origin
+#: `ShardedTensor`, and the classes that `with_parameter_class` has made. Its other subclasses hold no shard.
+REGULAR: set[type] = set()
 
 
 class ShardedTensor(DTensor):
     """It has the strides that the whole tensor would have. Parameters and gradients are contiguous."""
 
-    __slots__ = ("origin",)
+    __slots__ = ("origin", "recipe")
     origin: Origin
-    #: Runs an operator. dispatch.py sets it, since its rules make tensors of this type.
+    recipe: Recipe | None
+    #: Runs an operator, and reads a tensor whole. dispatch.py sets them, since it makes tensors of this type.
     run: ClassVar[Callable[..., Any]]
+    read: ClassVar[Callable[..., Tensor]]
+    #: True for the placeholder that `.grad` holds until the gradient is reduced.
+    is_pending = False
     #: A reduction's result keeps this rank's own number, which is what `to_local()` gives on any DTensor.
     shard_number: Tensor | None = None
-    #: If not all ranks came to that reduction, the collective that `full_tensor()` still completes it with.
-    complete: Callable[[], Tensor] | None = None
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -76,9 +55,9 @@ class ShardedTensor(DTensor):
         return tensor.requires_grad_() if stock.requires_grad else tensor
 
     @classmethod
-    def wrap(cls, local: Tensor, spec: Spec, origin: Origin) -> Any:
+    def wrap(cls, local: Tensor, spec: Spec, origin: Origin, recipe: Recipe | None = None) -> Any:
         tensor: Any = DTensor.__new__(cls, local, spec, requires_grad=False)
-        tensor.origin = origin
+        tensor.origin, tensor.recipe = origin, recipe
         return tensor
 
     def like(self, value: Tensor) -> "ShardedTensor":
@@ -89,9 +68,9 @@ class ShardedTensor(DTensor):
                 f"{list(value.shape)}. Resize the model, its vocabulary for one, before hsdp()."
             )
         spec = spec_of(self)
-        if type(value) in (ShardedTensor, DTensor) and are_alike(spec_of(value), spec):
+        if type(value) in (*REGULAR, DTensor) and are_alike(spec_of(value), spec):
             check_owner(value, self)
-            if type(value) is ShardedTensor and value.is_contiguous():
+            if isinstance(value, ShardedTensor) and value.is_contiguous():
                 return value
             local = local_of(value).detach().contiguous()
         else:
@@ -103,45 +82,63 @@ class ShardedTensor(DTensor):
 
     def _set_data(self, value: Tensor) -> None:
         """As a plain tensor would, it then shares `value`'s memory. Old aliases keep the old values."""
-        param = self.origin.param() if self.origin.is_param else None
-        value = self.like(value)
-        if param is not None and param.param is self:
-            param.rebind(local_of(value))
-            value.origin = value.origin if value.origin.is_param else self.origin
+        value, origin, owner = self.like(value), self.origin, self.origin.owner()
+        if origin.tensor is self:
+            origin.before_write()
+        if origin.is_param and owner is not None and owner.param is self:
+            owner.rebind(local_of(value))
+            if not value.origin.is_param:
+                value.origin, value.recipe = origin, None
         else:
+            is_gradient = origin.tensor is self and not value.origin.is_param
             tensors.repoint(self, local_of(value), spec_of(value))
-            self.__class__, self.origin = ShardedTensor, value.origin
+            self.__class__, self.origin, self.recipe = ShardedTensor, value.origin, None
+            if is_gradient:
+                self.origin = value.origin = origin
 
     def _set_grad(self, value: Tensor | None) -> None:
+        old = tensors.get_grad(self)
+        if value is old:
+            return
         # A stock DTensor with other placements, such as a partial sum, is redistributed when it is used.
         is_kept = type(value) is DTensor and not are_alike(spec_of(value), spec_of(self))
-        if value is not None and value is not self.grad and not is_kept:
+        if value is not None and not is_kept:
             value = self.like(value)
+        if self.origin.tensor is self:
+            if old is not None and not getattr(old, "is_pending", False):
+                self.origin.gradient.before_write()
+            if isinstance(value, ShardedTensor) and value.origin.role is Role.DERIVED:
+                value.origin, value.recipe = self.origin.gradient, None
         tensors.set_grad(self, value)
 
     data = property(tensors.get_data, _set_data)
-    grad = property(tensors.get_grad, _set_grad, lambda self: tensors.set_grad(self, None))
+    grad = property(tensors.get_grad, _set_grad, lambda self: self._set_grad(None))
 
     def expect_gradient(self) -> None:
         """Call when a graph has used this tensor outside the model."""
-        if self.origin.is_param and self.requires_grad and torch.is_grad_enabled():
-            param = self.origin.param()
-            if param is not None and param.param is self and (scheduler := param.scheduler()):
-                scheduler.expect_direct_gradient(param)
+        if self.origin.is_param and self.requires_grad:
+            owner = self.origin.owner()
+            if owner is not None and owner.param is self:
+                owner.expect_direct_gradient()
+
+    def _note_use(self) -> None:
+        if torch.is_grad_enabled() or in_users_function():
+            self.expect_gradient()
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-        """A collective. Its gradient may differ between ranks, and is averaged on its way into `.grad`."""
+        """Its gradient may differ between ranks, and is averaged on its way into `.grad`."""
         if grad_placements is not None:
             return super().full_tensor(grad_placements=grad_placements)
         whole = _Gather.apply(self)
-        self.expect_gradient()
+        self._note_use()
         return whole
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         if self.shard_number is not None and not (self.requires_grad and torch.is_grad_enabled()):
             return self.shard_number
         local = super().to_local(grad_placements=grad_placements)
-        self.expect_gradient()
+        self._note_use()
+        self.origin.note_change()  # the program may write the result
         if not self.origin.is_param:
             return local
         Origin.exposures, self.origin.is_handed_out = Origin.exposures + 1, True
@@ -150,15 +147,16 @@ class ShardedTensor(DTensor):
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         result = DTensor.redistribute(self._materialised(), *args, **kwargs)
-        self.expect_gradient()
+        self._note_use()
         return result
 
     def _materialised(self) -> Any:
         return self.clone() if type(self) is LazyView else self
 
     def whole(self) -> Tensor:
-        """The whole values, with no history. All ranks must ask, unless it is one number."""
-        return local_of(ShardedTensor.run(None, (self,), {"mixes": self.numel() > 1}))
+        """The whole values, with no history."""
+        self._note_use()
+        return ShardedTensor.read(self, "A read")
 
     def tolist(self) -> Any:
         return self.whole().tolist()
@@ -178,8 +176,12 @@ class ShardedTensor(DTensor):
         return DTensor.__repr__(self._materialised())
 
     def data_ptr(self) -> int:
-        """The tensor has no memory of its own, and torch knows such wrappers by their null pointer."""
-        return 0
+        """A Function's kernel gets the whole values. Elsewhere torch knows a wrapper by its null pointer."""
+        if not in_users_function():
+            return 0
+        whole = self.whole()
+        self.__dict__["_kernel_reads"] = whole if self.origin.tensor is not self else None
+        return whole.data_ptr()
 
     def storage(self) -> Any:
         """Writers such as safetensors ask for this, to find the bytes."""
@@ -191,16 +193,27 @@ class ShardedTensor(DTensor):
         twin.grad = None if self.grad is None else self.grad.clone()
         return torch.nn.Parameter(twin, twin.requires_grad) if isinstance(self, torch.nn.Parameter) else twin  # type: ignore[return-value]
 
+    def __copy__(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """It is saved as a stock DTensor, which opens without this library and records whose shard it is."""
+        """A file gets the whole values as a plain tensor, which opens on any rank and without this library.
+
+        It lies on the host, since `torch.save` keeps all tensors until it has seen the last.
+        """
         if self.device_mesh.size() > 1:
             refuse_saving(self.origin.name)
-        copy = self.detach().clone()
-        stock = tensors.make_dtensor(local_of(copy), spec_of(copy)).requires_grad_(self.requires_grad)
+        whole = ShardedTensor.read(self, "Pickling").to("cpu", copy=True).requires_grad_(self.requires_grad)
         is_parameter = isinstance(self, torch.nn.Parameter)
-        return (torch.nn.Parameter(stock, self.requires_grad) if is_parameter else stock).__reduce_ex__(
+        return (torch.nn.Parameter(whole, self.requires_grad) if is_parameter else whole).__reduce_ex__(
             protocol
         )
+
+
+def _send_to_another_process(tensor: ShardedTensor) -> Any:
+    """A helper process, such as that of torch's asynchronous checkpoints, gets this rank's shard."""
+    copy = tensor.detach().clone()
+    return tensors.make_dtensor(local_of(copy), spec_of(copy)).__reduce_ex__(2)
 
 
 class LazyView(ShardedTensor):
@@ -214,15 +227,13 @@ class LazyView(ShardedTensor):
 
 
 class OwnTensor(ShardedTensor):
-    """A whole tensor to which a graph has added this rank's own values in place. It counts as a plain one."""
+    """A whole tensor in a graph that only this rank has, or has added its values to. It counts as plain."""
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
-        if tensor.complete is not None:
-            return tensor.complete()
-        return local_of(ShardedTensor.run(None, (tensor,), {"is_collective": True})).detach()
+        return ShardedTensor.read(tensor, "full_tensor()", on_any_line=True).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -252,6 +263,20 @@ def check_owner(tensor: Tensor, user: ShardedTensor) -> None:
             )
 
 
-# torch's asynchronous checkpoints copy the slots that a tensor's class lists, and not those of its bases.
-ShardedTensor.__slots__ = (*DTensor.__slots__,)  # type: ignore[assignment]
-allow_in_foreach(ShardedTensor)
+def _register(kind: type[ShardedTensor]) -> None:
+    # torch's asynchronous checkpoints copy the slots that a tensor's class lists, and not those of its bases.
+    kind.__slots__ = (*DTensor.__slots__,)  # type: ignore[assignment]
+    allow_in_foreach(kind)
+    ForkingPickler.register(kind, _send_to_another_process)
+    REGULAR.add(kind)
+
+
+@cache
+def with_parameter_class(own: type[torch.nn.Parameter]) -> type[ShardedTensor]:
+    """The type of a sharded parameter that was an instance of `own`, and still is."""
+    kind = type(own.__name__, (ShardedTensor, own), {"__module__": own.__module__})
+    _register(kind)
+    return kind
+
+
+_register(ShardedTensor)

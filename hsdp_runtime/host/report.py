@@ -19,9 +19,9 @@ Log = tuple[int, Sequence[str]]
 
 
 class Status(NamedTuple):
-    #: The collectives that it has issued in this step.
+    #: The collectives that it has issued since the ranks last compared them, and how often they have.
     log: Log
-    step: int
+    comparisons: int
     #: What its host is blocked on, if that is a wait of the runtime's.
     waiting: str | None
     #: The first wait that its device has not got past: how many came before it, and what it is for.
@@ -80,8 +80,8 @@ def _causes(
 
 def _divergence(alive: dict[int, Status], late: dict[int, Status]) -> tuple[str, list[int]] | None:
     """How the ranks' paths differ, and those that are in the minority."""
-    step = max(each.step for each in alive.values())
-    logs = [(each.log, [rank]) for rank, each in alive.items() if each.step == step]
+    latest = max(each.comparisons for each in alive.values())
+    logs = [(each.log, [rank]) for rank, each in alive.items() if each.comparisons == latest]
     # A rank that is merely behind will issue more. One that has gone on to an exchange will not.
     ended = {rank for rank, each in alive.items() if (each.waiting or "").startswith(EXCHANGE)}
     if found := first_difference(logs, ended):

@@ -1,7 +1,8 @@
-"""Reports which rank holds a job up. Nothing is sent until some rank has waited too long.
+"""Asks other ranks directly what they are doing. Nothing is sent until some rank has waited a while.
 
-That rank asks the first rank that still answers for a diagnosis. The latter collects every rank's status,
-writes the report, and tells all ranks, so that none asks again.
+A rank that waits in an exchange looks for a witness: a rank that has gone past it. A rank that has waited too
+long asks the first rank that still answers for a diagnosis. The latter collects every rank's status, writes
+the report, and tells all ranks, so that none asks again.
 """
 
 import json
@@ -20,9 +21,13 @@ from functools import cache
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
+from ..compat.distributed import group_of_collective
 from ..errors import HSDPError
 from .address import Address
-from .report import DEAD, SILENT, Log, Status, report
+from .link import Link
+from .log import CollectiveLog
+from .position import Position
+from .report import DEAD, SILENT, Status, report
 
 ANSWER_SECONDS = 5.0
 _STACK_DEPTH = 8
@@ -41,13 +46,9 @@ class Contact(NamedTuple):
 class Watched(Protocol):
     """What the watchdog reads of a host channel."""
 
-    waiting: str | None
-    steps: int
-    progress: int
-    device_waits: Any
+    link: Link
+    log: CollectiveLog
     place: Callable[[], str | None]
-
-    def recent_log(self) -> Log: ...
 
 
 def patience() -> float:
@@ -55,7 +56,7 @@ def patience() -> float:
     with suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)
-    raise HSDPError(f"HSDP_WATCHDOG_SECONDS must be a number of seconds, or 0 for no watchdog, not {text!r}.")
+    raise HSDPError(f"HSDP_WATCHDOG_SECONDS must be a number of seconds, or 0 for no reports, not {text!r}.")
 
 
 class Watch:
@@ -63,8 +64,9 @@ class Watch:
 
     def __init__(self, watchdog: "Watchdog", name: str, channel: Watched) -> None:
         self._watchdog, self._name, self._channel = watchdog, name, channel
+        self._link, self._log = channel.link, channel.log
         self.contacts: dict[int, Contact] = {}
-        self._seen, self._since = channel.progress, time.monotonic()
+        self._seen, self._since = self._link.progress, time.monotonic()
         #: The channel's `progress` at the last stall that has been dealt with.
         self._handled = -1
         #: Why a wait has failed on some rank. The first finding stands, since the others follow from it.
@@ -76,14 +78,14 @@ class Watch:
 
     @property
     def idle_seconds(self) -> float:
-        if self._channel.progress != self._seen:
-            self._seen, self._since = self._channel.progress, time.monotonic()
+        if self._link.progress != self._seen:
+            self._seen, self._since = self._link.progress, time.monotonic()
         return time.monotonic() - self._since
 
     def look(self) -> None:
         """Ask for a report if this rank's host or device has waited too long."""
         if self.idle_seconds >= self._watchdog.seconds and self._handled != self._seen and self.contacts:
-            if self._channel.waiting is None and self._device.first_unfinished(self._channel) is None:
+            if self._link.waiting is None and self._device.first_unfinished(self._log) is None:
                 return
             self._handled = self._seen
             self._ask_for("report")
@@ -91,6 +93,27 @@ class Watch:
     def explain_failure(self) -> str | None:
         """Why a wait of this rank has failed."""
         return self._failure or self._ask_for("explain")
+
+    def find_witness(self, ranks: Iterable[int], exchange: int) -> str | None:
+        """Why one of `ranks` will not come to the exchange that this rank waits in, if it has proof."""
+        entered = {name: watch._link.entered for name, watch in self._watchdog.watches.items()}
+        question = exchange, entered, Position.of_this_rank(self._log.comparisons, self._log.count)
+        for rank in ranks:
+            if (answer := self._ask(self.contacts[rank], "witness", question)) not in (None, DEAD, SILENT):
+                return f"rank {rank} {answer}"
+        return None
+
+    def _compare_with(self, entered: dict[str, int], theirs: Position) -> str | None:
+        """What keeps this rank from an exchange in which a rank at the position `theirs` waits."""
+        for name, watch in list(self._watchdog.watches.items()):
+            is_ahead = watch._link.entered > entered.get(name, math.inf)
+            if watch is not self and is_ahead and watch._link.is_in_meeting:
+                return f"waits for {watch._link.waiting}, on another mesh"
+        frames, log = _training_frames(self._watchdog.training_thread), self._log
+        groups = [group for frame, _ in frames if (group := group_of_collective(frame))]
+        # In this order, a launch that ends meanwhile is not counted twice.
+        logged = log.comparisons, log.count + (log.launching is not None)
+        return Position.of_this_rank(*logged).compare(theirs, groups)
 
     def _ask_for(self, request: str) -> str | None:
         for contact in self.contacts.values():
@@ -103,11 +126,14 @@ class Watch:
     def answer(self, request: str, argument: Any) -> Any:
         if request == "status":
             return self._status()
+        if request == "witness":
+            exchange, entered, position = argument
+            return self._link.promise_void(exchange, lambda: self._compare_with(entered, Position(*position)))
         if request == "found":
             self._failure = self._failure or argument
             for watch in list(self._watchdog.watches.values()):  # one report covers all of a rank's channels
-                if watch._channel.waiting is not None or watch is self:
-                    watch._handled = watch._channel.progress
+                if watch._link.waiting is not None or watch is self:
+                    watch._handled = watch._link.progress
         elif request in ("report", "explain"):
             with self._diagnosing:
                 return self._explain() if request == "explain" else self._report()
@@ -130,17 +156,17 @@ class Watch:
         return report({rank: each if isinstance(each, str) else Status(*each) for rank, each in answers})
 
     def _status(self) -> Status:
-        channel, frames = self._channel, _training_frames(self._watchdog.training_thread)
+        frames = _training_frames(self._watchdog.training_thread)
         # A wait on another channel, as for another mesh, does not make a rank late either.
-        waits = [watch._channel.waiting for watch in [self, *self._watchdog.watches.values()]]
+        waits = [watch._link.waiting for watch in [self, *self._watchdog.watches.values()]]
         shown = [each for each in frames[:-1] if not _module_of(each).startswith(_PLUMBING)] + frames[-1:]
         return Status(
-            channel.recent_log(),
-            channel.steps,
+            self._log.recent(),
+            self._log.comparisons,
             next(filter(None, waits), None),
-            self._device.first_unfinished(channel),
+            self._device.first_unfinished(self._log),
             self.idle_seconds,
-            channel.place(),
+            self._channel.place(),
             traceback.StackSummary.extract(iter(shown[-_STACK_DEPTH:])).format(),
             bool(frames) and _module_of(frames[-1]) == "torch.distributed.distributed_c10d",
         )
@@ -172,10 +198,10 @@ class _DeviceProbe:
         self._blocked_at: tuple[int, str] | None = None
         self._finished = -1
 
-    def first_unfinished(self, channel: Watched) -> tuple[int, str] | None:
+    def first_unfinished(self, log: CollectiveLog) -> tuple[int, str] | None:
         thread = self._thread
         if thread is None or not thread.is_alive():
-            waits = [wait for wait in list(channel.device_waits) if wait[0] > self._finished]
+            waits = [wait for wait in list(log.device_waits) if wait[0] > self._finished]
             if not waits:
                 return None
             thread = threading.Thread(target=self._follow, args=[waits], name="hsdp-probe", daemon=True)
@@ -212,14 +238,14 @@ def _module_of(frame: Frame) -> str:
 
 
 class Watchdog:
-    """A process has one, with one thread that looks at the channels and one that answers other ranks."""
+    """A process has one. A thread answers other ranks, and given `seconds`, another looks for stalls."""
 
     def __init__(self, address: Address, seconds: float) -> None:
         self.seconds, self.training_thread = seconds, threading.get_ident()
         self.watches: WeakValueDictionary[str, Watch] = WeakValueDictionary()
         self._listener = address.listen()
         self.port, self.token = self._listener.getsockname()[1], secrets.token_hex(16)
-        for work in (self._look, self._listen):
+        for work in (self._look, self._listen) if seconds else (self._listen,):
             threading.Thread(target=work, name="hsdp-watchdog", daemon=True).start()
         # A data loader's workers outlive their rank for a while, and must not make it seem alive.
         os.register_at_fork(after_in_child=self._listener.close)

@@ -39,6 +39,7 @@ _NAMED = {
     Kind.OTHER: "_foreach_max _foreach_mm _foreach_powsum equal",
 }
 _KINDS = {name: kind for kind, names in _NAMED.items() for name in names.split()}
+_PRODUCTS = "addmm addmv baddbmm bmm convolution convolution_backward dot linear matmul matmul_backward mm mv"
 
 
 class Facts(NamedTuple):
@@ -48,6 +49,7 @@ class Facts(NamedTuple):
     arguments: tuple[str, ...]
     writes: tuple[str, ...]
     is_random: bool
+    is_product: bool
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.arguments, args, strict=False)) | kwargs
@@ -74,7 +76,7 @@ def facts_of(op: Operator) -> Facts:
     else:
         is_pointwise = torch.Tag.pointwise in (*op.tags, *twin.tags) and not is_random
         kind = Kind.ELEMENTWISE if is_pointwise else Kind.OTHER
-    return Facts(name, kind, *argument_names(op), is_random)
+    return Facts(name, kind, *argument_names(op), is_random, name in _PRODUCTS.split())
 
 
 def tensors_among(values: Any) -> list[Tensor]:

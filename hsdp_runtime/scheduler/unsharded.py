@@ -1,0 +1,109 @@
+"""`model.unsharded()`: whole weights in the shards' precision, and the way of edits back to the shards."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+import torch.distributed as dist
+
+from ..compat.autograd import internal
+from ..errors import HSDPError
+from ..params.param import ShardedParam
+from .residency import Residency
+from .scheduler import HSDPScheduler, Show
+
+
+@contextmanager
+def in_full_precision(units: Sequence[tuple[HSDPScheduler, Show]], writeback: bool) -> Iterator[None]:
+    coordinators = list(dict.fromkeys(scheduler.unit.coordinator for scheduler, _ in units))
+    for coordinator in coordinators:
+        coordinator.mode.meet("entering unsharded()")
+    with ExitStack() as stack:
+        shown = [stack.enter_context(_show(*each, writeback)) for each in units if each[0].unit.params]
+        yield
+        for coordinator in coordinators if writeback else ():
+            coordinator.mode.meet("leaving unsharded()")
+            _write_back([each for each in shown if each.unit.coordinator is coordinator])
+
+
+class _Wholes:
+    """One unit's weights inside the block."""
+
+    def __init__(self, scheduler: HSDPScheduler, writeback: bool) -> None:
+        self.unit = unit = scheduler.unit
+        self.weights = dict(zip(unit.params, unit.weights(unit.full_precision, as_stored=True), strict=True))
+        if writeback:
+            self._checksums = self._take_checksums()
+
+    @internal()
+    def _take_checksums(self) -> torch.Tensor:
+        """A kernel or numpy can write a weight and move no counter."""
+        bytes_of = (weight.reshape(-1).view(torch.uint8) for weight in self.weights.values())
+        words = (
+            each if len(each) % 4 or each.storage_offset() % 4 else each.view(torch.int32)
+            for each in bytes_of
+        )
+        return torch.stack([each.sum(dtype=torch.int32) for each in words])
+
+    def edited(self) -> list[bool]:
+        """For each parameter, whether this rank has written its weight."""
+        unit = self.unit
+        unit.refresh_full_precision()
+        counted = unit.edited_wholes.union(unit.edits.take())
+        differs = (self._take_checksums() != self._checksums).tolist()
+        return [param in counted or flag for param, flag in zip(unit.params, differs, strict=True)]
+
+
+@contextmanager
+def _show(scheduler: HSDPScheduler, show: Show, writeback: bool) -> Iterator[_Wholes]:
+    unit, runtime = scheduler.unit, scheduler.runtime
+    runtime.catch_up()
+    unit.edits.require_none_lost()
+    is_outermost = not unit.full_precision
+    if is_outermost:
+        runtime.residency.reshard(unit)
+        unit.notice_edits()
+        unit.full_precision, unit.residency = unit.gather_full_precision(), Residency.FULL_PRECISION
+    hide = show(runtime.backward.connect(runtime.new_call(unit, True), unit.weights(unit.full_precision)))
+    runtime.residency.hold(unit)
+    unit.edits.shows += 1
+    try:
+        yield _Wholes(scheduler, writeback)
+    finally:
+        hide()
+        unit.edits.shows -= 1
+        runtime.residency.let_go(unit)
+        unit.reshard()
+        if is_outermost:
+            unit.edits.take()
+            unit.full_precision, unit.edited_wholes, unit.residency = [], set(), Residency.SHARDED
+
+
+@torch.no_grad()
+def _write_back(units: list[_Wholes]) -> None:
+    """Keep the first rank's edits. Replicas must stay equal, even after an edit that drew random numbers."""
+    if not units:
+        return
+    weights: dict[ShardedParam, torch.Tensor] = {
+        param: w for each in units for param, w in each.weights.items()
+    }
+    mine = [flag for each in units for flag in each.edited()]
+    marks = [
+        flag * (1 + (dist.get_rank() == param.topology.first_rank))
+        for param, flag in zip(weights, mine, strict=True)
+    ]
+    marks = units[0].unit.coordinator.channel.maximum(marks, "leaving unsharded()")
+    edited = {param: mark for param, mark in zip(weights, marks, strict=True) if mark}
+    for param in (param for param, mark in edited.items() if mark == 1):
+        raise HSDPError(
+            f"Inside unsharded(), '{param.name}' was edited on some ranks but not on the first, whose edits "
+            "are the ones that are kept. Edit it there too, or drop edits with unsharded(writeback=False)."
+        )
+    for param in edited:
+        param.topology.broadcast(weights[param], f"the edited weight '{param.name}'")
+        param.origin.note_change()
+        param.local.copy_(weights[param][param.rows])
+        param.uninitialised = False
+    for each in units:
+        each.unit.edits.take()
+        each.unit.edited_wholes.clear()
