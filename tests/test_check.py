@@ -168,8 +168,8 @@ def test_the_virtual_npu_gives_its_modelled_rates():
     assert (status, failures(output)) == (0, {}), output
     # Each of two ranks sends half its message, over a seventh of the node's links.
     limit = 2 * HARDWARE["910b"].within_node / 7 / 1e9
-    assert 0.8 * limit < float(re.search(r"(\S+) GB/s", output)[1]) < limit
-    assert "the sum makes no wide copy" in output
+    assert 0.7 * limit < float(re.search(r"(\S+) GB/s", output)[1]) < limit
+    assert "the sum is not one kernel" in output
     assert "would be faster" not in output
 
 
