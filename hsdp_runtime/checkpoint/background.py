@@ -1,10 +1,15 @@
 """The save that is being written while training goes on. A process has at most one."""
 
+import ctypes
 import logging
+import multiprocessing.util
+import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cache
 
 from ..errors import HSDPError
 
@@ -47,6 +52,7 @@ _latest: BackgroundSave | None = None
 def start(write: Callable[[], None]) -> Future[None]:
     global _latest
     _latest = BackgroundSave(write)
+    _check_at_exit(os.getpid())
     _latest.thread.start()
     return _latest
 
@@ -56,11 +62,34 @@ def wait() -> None:
         _latest.thread.join()
 
 
-def raise_unreported_failure() -> None:
+def _unreported_failure() -> BaseException | None:
     wait()
     # In a forked child the thread is gone, and the future may never be done.
-    if _latest is not None and _latest.done() and not _latest.is_reported and (error := _latest.exception()):
+    return _latest.exception() if _latest and _latest.done() and not _latest.is_reported else None
+
+
+def raise_unreported_failure() -> None:
+    if error := _unreported_failure():
         raise HSDPError(f"Nothing was saved, because the save before this one failed. {error}") from error
+
+
+@cache
+def _check_at_exit(process_id: int) -> None:
+    """Once for each process. Unlike `atexit`, this also runs in a worker that multiprocessing has forked."""
+    multiprocessing.util.Finalize(None, _fail_if_unreported, exitpriority=-sys.maxsize)
+
+
+def _fail_if_unreported() -> None:
+    """Turn a failure that the program never saw into exit status 1. An exception here would be ignored."""
+    if _unreported_failure() is None:
+        return
+    _logger.error("The last background save failed, so this process exits with status 1.")
+    if multiprocessing.parent_process() is not None:  # a worker has run its finalisers, and may end so too
+        sys.stdout.flush()
+        os._exit(1)
+    # Python has yet to run other exit handlers and to flush open files, so leave the exit to the C library.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 def _release_locals(error: BaseException | None) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..compat import dcp
 from ..errors import HSDPError
-from .folder import becomes_visible, fresh_folder, publish
+from .folder import becomes_visible, fresh_folder, kept_before, publish
 from .manifest import checksums, write_manifest, write_synced
 from .pieces import fingerprint
 from .ranks import ModelRanks
@@ -23,11 +23,15 @@ from .writer import Entry, rank_key
 _FILE_BYTES = 2**29
 
 
-def write_checkpoint(root: Path, entries: list[Entry], ranks: ModelRanks, keep: int) -> None:
+def write_checkpoint(
+    root: Path, entries: list[Entry], ranks: ModelRanks, keep: int | None, lock_seconds: float
+) -> None:
     with ExitStack() as stack:
         with ranks.fail_together():
             digests = {entry.key: fingerprint(entry.piece) for entry in entries if entry.has_copies}
-            name = stack.enter_context(fresh_folder(root, keep)).name if ranks.is_coordinator else None
+            name = (
+                stack.enter_context(fresh_folder(root, lock_seconds)).name if ranks.is_coordinator else None
+            )
         folder = root / ranks.broadcast(name)
         pieces = _own_pieces(entries, digests, ranks)
         with ranks.fail_together():
@@ -39,9 +43,10 @@ def write_checkpoint(root: Path, entries: list[Entry], ranks: ModelRanks, keep: 
             _write_pieces(folder, pieces, ranks)
         with ranks.fail_together():
             if ranks.is_coordinator:
-                _merge_receipts(folder, ranks.size)
-                publish(folder)
-                # Remove the old files inside this block, so that no rank returns before they are gone.
+                keep = int(keep or kept_before(root))
+                _merge_receipts(folder, ranks.size, keep)
+                publish(folder, keep)
+                # Release the lock inside this block, so that no rank returns while it is held.
                 stack.close()
 
 
@@ -114,7 +119,7 @@ def _receipt_file(folder: Path, index: int) -> Path:
     return folder / f"__{index}.json"
 
 
-def _merge_receipts(folder: Path, rank_count: int) -> None:
+def _merge_receipts(folder: Path, rank_count: int, keep: int) -> None:
     """Write the metadata and the manifest of what all ranks wrote."""
     tensors: dict[str, Any] = {}
     files: dict[str, Any] = {}
@@ -140,4 +145,4 @@ def _merge_receipts(folder: Path, rank_count: int) -> None:
         raise HSDPError(f"Only some ranks hold their part of '{key}'. Pass the same objects on every rank.")
     dcp.write_metadata(folder, tensors, locations)
     files[dcp.METADATA_FILE] = checksums(folder / dcp.METADATA_FILE)
-    write_manifest(folder, dp_ranks, stages, files)
+    write_manifest(folder, dp_ranks, stages, files, keep)

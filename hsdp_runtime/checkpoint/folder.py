@@ -5,13 +5,14 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ..compat.dcp import METADATA_FILE
 from ..errors import HSDPError
-from .manifest import MANIFEST, OUR_FILE, DamagedCheckpoint, write_synced
+from .locks import locked
+from .manifest import MANIFEST, OUR_FILE, DamagedCheckpoint, recorded_keep, write_synced
 
 POINTER = "hsdp-latest"
 
@@ -49,21 +50,6 @@ def becomes_visible(path: Path) -> bool:
     return True
 
 
-@contextmanager
-def locked(path: Path, exclusive: bool) -> Iterator[None]:
-    """Lock `path` against other jobs' saves, if the filesystem can. The lock ends with its process."""
-    with ExitStack() as stack:
-        with suppress(ImportError, OSError):
-            import fcntl
-
-            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-            # A forked child shares the descriptor, so closing it would not release the lock.
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        yield
-
-
 def _number(folder: Path) -> int:
     match = _OUR_FOLDER.fullmatch(folder.name)
     return int((match and match["number"]) or 0)
@@ -84,29 +70,40 @@ def older_folders(path: Path) -> list[Path]:
     return finished
 
 
+def _history(path: Path) -> list[Path]:
+    """The checkpoints that the path holds, the latest first."""
+    with suppress(OSError, HSDPError):
+        return [_follow_pointer(path), *older_folders(path)]
+    return older_folders(path)
+
+
+def kept_before(path: Path) -> int:
+    """The `keep` of the latest save. If that is not recorded, as many as the path holds."""
+    history = _history(path)
+    return (recorded_keep(history[0]) or len(history)) if history else 1
+
+
 @contextmanager
-def fresh_folder(path: Path, keep: int) -> Iterator[Path]:
-    """Make a new subfolder of `path`. Unless the block publishes it, it is removed again."""
-    with locked(path, exclusive=True):
+def fresh_folder(path: Path, lock_seconds: float) -> Iterator[Path]:
+    """Make a new subfolder of `path`. Unless the block finishes it, it is removed again."""
+    with locked(path, lock_seconds, exclusive=True):
         # A killed save may have left files that fill the disk, so remove them first.
-        _keep_latest(path, keep)
+        _remove_unfinished(path)
         number = max(map(_number, _subfolders(path)), default=0) + 1
         folder = path / f"hsdp-{number:06}-{secrets.token_hex(8)}"
         folder.mkdir()
         try:
             yield folder
         finally:
-            if not (path / POINTER).exists():
-                _remove(folder)
-            _keep_latest(path, keep)
+            _remove_unfinished(path)
 
 
-def _keep_latest(path: Path, keep: int) -> None:
-    """Remove all but the latest `keep` finished saves. If the pointer is damaged, remove nothing."""
-    with suppress(OSError, HSDPError):
-        kept = [_follow_pointer(path), *older_folders(path)][:keep]
+def _remove_unfinished(path: Path) -> None:
+    """The manifest is written last, so a subfolder that has one may be a whole checkpoint, and stays."""
+    with suppress(OSError):
+        history = _history(path)
         for folder in _subfolders(path):
-            if folder not in kept:
+            if folder not in history and not (folder / MANIFEST).exists():
                 _remove(folder)
 
 
@@ -120,17 +117,23 @@ def _remove(folder: Path) -> None:
         folder.rmdir()
 
 
-def publish(folder: Path) -> None:
-    """Make the finished `folder` the latest checkpoint, in one atomic step."""
+def publish(folder: Path, keep: int) -> None:
+    """Make the finished `folder` the latest checkpoint in one atomic step, and then remove the surplus."""
+    path = folder.parent
+    kept = [folder, *(each for each in _history(path) if each != folder)][:keep]
     write_synced(folder / POINTER, folder.name + "\n")
     # torch before 2.14 syncs the metadata without flushing it first.
-    for each in (folder / METADATA_FILE, folder, folder.parent):
-        _sync(each)
-    os.replace(folder / POINTER, folder.parent / POINTER)
-    _sync(folder.parent)
+    for each in (folder / METADATA_FILE, folder, path):
+        sync(each)
+    os.replace(folder / POINTER, path / POINTER)
+    sync(path)
+    with suppress(OSError):
+        for each in _subfolders(path):
+            if each not in kept:
+                _remove(each)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     with suppress(OSError):  # not every filesystem syncs folders
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..errors import HSDPError
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 #: Nothing is ever deleted or read that does not have one of these names.
-OUR_FILE = re.compile(r"__[\d_]+\.(distcp|json)|\.metadata(\.tmp)?|manifest\.json|hsdp-latest")
+OUR_FILE = re.compile(r"__[\d_]+\.(distcp|json)|(\.metadata|manifest\.json)(\.tmp)?|hsdp-latest")
 
 # Each block has a checksum of its own, so that a rank that reads a part of a file need not check the rest.
 _BLOCK_BYTES = 2**24
@@ -30,9 +31,22 @@ def write_synced(file: Path, text: str) -> None:
         os.fsync(stream.fileno())
 
 
-def write_manifest(folder: Path, dp_ranks: list[int], stages: list[int], files: dict[str, Any]) -> None:
+def write_manifest(
+    folder: Path, dp_ranks: list[int], stages: list[int], files: dict[str, Any], keep: int = 1
+) -> None:
     fields = {"format_version": FORMAT_VERSION, "dp_ranks": dp_ranks, "stages": stages, "files": files}
-    write_synced(folder / MANIFEST, json.dumps({**fields, "sha256": _digest(fields)}, indent=1) + "\n")
+    fields["keep"] = keep
+    # A folder that has a manifest counts as finished, so the file gets its name only when it is whole.
+    draft = folder / f"{MANIFEST}.tmp"
+    write_synced(draft, json.dumps({**fields, "sha256": _digest(fields)}, indent=1) + "\n")
+    draft.rename(folder / MANIFEST)
+
+
+def recorded_keep(folder: Path) -> int | None:
+    """How many checkpoints the path was to hold when `folder` was saved, if its manifest says."""
+    with suppress(OSError, HSDPError):
+        return _read_fields(folder / MANIFEST).get("keep")
+    return None
 
 
 def checksums(file: Path) -> dict[str, Any]:

@@ -8,20 +8,23 @@ from numbers import Integral
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from ..comm.pipeline import PipelineGroup
 from ..errors import HSDPError
 from ..model import require_final_gradients
 from . import background
+from .between_steps import require_between_steps
 from .claims import claim_path
 from .files import write_checkpoint
 from .folder import as_path, make_root
+from .locks import lock_timeout
 from .model_state import ModelState
 from .names import StageNames
 from .optimizer_state import as_optimizers, save_optimizers, stage_optimizers
 from .random_state import save_random_state, stage_random_state
-from .ranks import Model, ModelRanks
+from .ranks import Model, ModelRanks, modules_of
 from .reader import Reader
 from .source import opened
 from .writer import EXTRA_KEY, Writer, copy_to_host, json_tensor
@@ -34,16 +37,19 @@ def save(
     extra: Any = None,
     *,
     wait: bool = True,
-    keep: int = 1,
+    keep: int | None = None,
     group: PipelineGroup | None = None,
 ) -> Future[None] | None:
     """Add a checkpoint to the folder `path`, atomically, and keep the latest `keep`. Call it on every rank.
 
-    It holds the model, the optimizer, and each rank's buffers, random state and `extra`. With `wait=False`
-    this returns a future once the state is copied to the host, and another thread writes the files.
+    By default the path keeps as many as it did before, and a new path keeps one.
+    A checkpoint has the model, the optimizer, and each rank's buffers, random state and `extra`. With
+    `wait=False` this returns a future once the state is on the host, and another thread writes the files.
     `group` joins the stages of a pipeline, for which `model` may be a list of this rank's modules.
     """
-    ranks = ModelRanks(model, f"save() to '{path}'", group)
+    action = f"save() to '{path}'"
+    require_between_steps(nn.ModuleList(modules_of(model, action)))
+    ranks = ModelRanks(model, action, group)
     with ranks.fail_together():
         require_final_gradients(ranks.parameters(), "save()")
         background.raise_unreported_failure()
@@ -64,16 +70,19 @@ def save(
             make_root(root)
             claim_path(root, ranks, state.params)
         entries = writer.entries() if wait else copy_to_host(writer.entries(), ranks.device)
+    seconds = lock_timeout(ranks.device)
     if wait:
-        write_checkpoint(root, entries, ranks, keep)
+        write_checkpoint(root, entries, ranks, keep, seconds)
         return None
-    return background.start(partial(write_checkpoint, root, entries, ranks.for_another_thread(), keep))
+    return background.start(
+        partial(write_checkpoint, root, entries, ranks.for_another_thread(), keep, seconds)
+    )
 
 
 def _check_options(wait: Any, keep: Any) -> None:
     if wait not in (True, False):
         raise HSDPError(f"wait must be True or False, not {wait!r}.")
-    if not isinstance(keep, Integral) or isinstance(keep, bool) or keep < 1:
+    if keep is not None and (not isinstance(keep, Integral) or isinstance(keep, bool) or keep < 1):
         raise HSDPError(f"keep must be a number of checkpoints, 1 or more, not {keep!r}.")
 
 

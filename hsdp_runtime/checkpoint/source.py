@@ -10,7 +10,8 @@ import torch
 
 from ..compat import dcp
 from ..errors import HSDPError
-from .folder import becomes_visible, current_folder, locked, older_folders
+from .folder import becomes_visible, current_folder, older_folders
+from .locks import lock_timeout, locked
 from .manifest import MANIFEST, DamagedCheckpoint, Manifest, sha256_of
 from .plain_dcp import structure_of, verify_archive
 from .ranks import ModelRanks
@@ -56,7 +57,7 @@ def opened(
             with ranks.fail_together():
                 found = None
                 if ranks.is_coordinator:
-                    stack.enter_context(locked(root, exclusive=False))
+                    stack.enter_context(locked(root, lock_timeout(ranks.device), exclusive=False))
                     file = _index_file(current_folder(root))
                     found = str(file.relative_to(root)), _identity(file)
             name, identity = ranks.broadcast(found)

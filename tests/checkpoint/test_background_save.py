@@ -1,5 +1,6 @@
 """`save(wait=False)`: what it holds, and how it ends."""
 
+import multiprocessing
 import os
 import resource
 import threading
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.distributed as dist
-from launch import run_torchrun
+from launch import run_python, run_torchrun
 from ranks import on_ranks, run_ranks
 from resume_models import assert_same, net, snapshot, train
 from torch import nn
@@ -128,9 +129,9 @@ path, ending = sys.argv[1:]
 model, publish = hsdp(nn.Linear(2, 4)), files.publish
 save(path, model, extra="first")
 
-def publish_late(folder):
+def publish_late(*args):
     time.sleep(1)
-    os.kill(os.getpid(), signal.SIGKILL) if ending == "kill" else publish(folder)
+    os.kill(os.getpid(), signal.SIGKILL) if ending == "kill" else publish(*args)
 
 files.publish = publish_late
 save(path, model, extra="second", wait=False)
@@ -145,3 +146,35 @@ def test_an_exit_waits_for_it_and_a_kill_keeps_the_last_checkpoint(tmp_path, end
     status, output = run_torchrun(2, program, tmp_path / "run", ending)
     assert (status == 0) == (ending == "exit"), output
     assert load(tmp_path / "run", nn.Linear(2, 4)) == expected
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_worker_that_never_saw_the_failure_exits_with_an_error(tmp_path, asks):
+    def job():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
+        future = save(tmp_path, nn.Linear(256, 256), wait=False)
+        assert not asks or future.exception()
+
+    worker = multiprocessing.get_context("fork").Process(target=job)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == (0 if asks else 1)
+
+
+LAST_SAVE = """
+import atexit, resource, sys
+log = open(sys.argv[1] + "/log", "w")
+atexit.register(log.write, "the exit handler ran")
+from torch import nn
+from hsdp_runtime import save
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
+save(sys.argv[1], nn.Linear(256, 256), wait=False)
+"""
+
+
+@pytest.mark.slow
+def test_a_program_that_never_saw_the_failure_cleans_up_and_exits_with_an_error(tmp_path):
+    status, output = run_python("-c", LAST_SAVE, tmp_path)
+    assert status == 1 and "File too large" in output
+    assert (tmp_path / "log").read_text() == "the exit handler ran"

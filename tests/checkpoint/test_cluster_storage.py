@@ -5,17 +5,18 @@ import os
 import shutil
 import struct
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks, run_ranks
+from ranks import on_ranks, run_ranks, vanish
 from resume_models import assert_same, net, weights
 from torch import nn
 
 from hsdp_runtime import HSDPError, hsdp, load, save
-from hsdp_runtime.checkpoint import manifest
+from hsdp_runtime.checkpoint import files, locks, manifest
 from hsdp_runtime.host.channel import HostChannel
 
 
@@ -46,6 +47,69 @@ def test_keep_holds_the_latest(tmp_path):
     save(tmp_path, constant(7), extra=7, keep=2)
     assert [load(folder, constant(0)) for folder in kept(tmp_path)] == [5, 7]
     assert load(tmp_path, constant(0)) == 7
+
+
+def steps_at(path):
+    return [load(folder, constant(0)) for folder in kept(path)]
+
+
+def test_keep_defaults_to_what_the_path_kept_before(tmp_path):
+    for step, keep, expected in [
+        (1, None, [1]),
+        (2, None, [2]),
+        (3, 3, [2, 3]),
+        (4, None, [2, 3, 4]),
+        (5, None, [3, 4, 5]),
+        (6, 1, [6]),
+        (7, None, [7]),
+    ]:
+        save(tmp_path, constant(step), extra=step, keep=keep)
+        assert steps_at(tmp_path) == expected
+
+
+def test_a_path_with_no_record_of_keep_holds_as_many_as_it_has(tmp_path):
+    for name in ("format_1", "format_2"):
+        shutil.copytree(Path(__file__).parent / name, tmp_path, dirs_exist_ok=True)
+    for step in (1, 2, 3):
+        save(tmp_path, constant(step), extra=step)
+    assert steps_at(tmp_path) == [2, 3]
+
+
+@pytest.mark.parametrize("failing", ["_write_pieces", "write_manifest"])
+def test_a_save_that_fails_removes_no_checkpoint(tmp_path, monkeypatch, failing):
+    for step in (1, 2, 3):
+        save(tmp_path, constant(step), extra=step, keep=3)
+    monkeypatch.setattr(files, failing, lambda *_: 1 / 0)
+    with pytest.raises(HSDPError, match="ZeroDivisionError"):
+        save(tmp_path, constant(4), keep=1)
+    assert steps_at(tmp_path) == [1, 2, 3]
+
+
+def test_what_a_killed_first_save_left_goes_before_the_next_writes(tmp_path, monkeypatch):
+    def killed():
+        files._merge_receipts = lambda *_: vanish()
+        save(tmp_path, constant(1))
+
+    run_ranks(killed, 1)
+    (left,) = kept(tmp_path)
+    monkeypatch.setattr(files, "_write_pieces", lambda *_: 1 / 0)
+    with pytest.raises(HSDPError, match="ZeroDivisionError"):
+        save(tmp_path, constant(2))
+    assert not left.exists() and not kept(tmp_path)
+
+
+@pytest.mark.parametrize("call", [save, load])
+def test_waiting_for_another_jobs_lock_ends_at_the_timeout(tmp_path, monkeypatch, call):
+    save(tmp_path, constant(1), extra=1)
+    monkeypatch.setattr(locks, "job_timeout", lambda *_: timedelta(seconds=0.05))
+
+    def on_rank():
+        with pytest.raises(HSDPError, match="Another process has held the lock"):
+            call(tmp_path, hsdp(constant(2)))
+
+    with locks.locked(tmp_path, 0, exclusive=True):
+        run_ranks(on_rank)
+    assert steps_at(tmp_path) == [1]
 
 
 def test_a_checkpoint_of_format_1_counts_as_the_oldest(tmp_path):
