@@ -3,7 +3,8 @@
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/checkpoints.py runs/benchmark
 
 The folder should be on the filesystem that real checkpoints go to. Prints one line of JSON, in seconds: for
-each call the median over the repeats of the slowest rank's time.
+each call the median over the repeats of the slowest rank's time. With --growth, it times the same calls for
+200 and 2,000 small parameters, and prints how many times as long each takes for the larger model.
 """
 
 import argparse
@@ -24,17 +25,10 @@ from hsdp_runtime import hsdp, load, save
 from hsdp_runtime.checkpoint.ranks import ModelRanks
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--width", type=int, default=2048)
-    parser.add_argument("--layers", type=int, default=24)
-    parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
-
-    model = hsdp(nn.Sequential(*(nn.Linear(args.width, args.width) for _ in range(args.layers))))
+def measure(folder: Path, width: int, layers: int, repeats: int) -> dict[str, Any]:
+    model = hsdp(nn.Sequential(*(nn.Linear(width, width) for _ in range(layers))))
     ranks, optimizer = ModelRanks(model, "The benchmark"), torch.optim.AdamW(model.parameters())
-    model(torch.ones(1, args.width, device=ranks.device)).sum().backward()
+    model(torch.ones(1, width, device=ranks.device)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
     seconds: dict[str, list[float]] = {}
@@ -46,11 +40,11 @@ def main() -> None:
         seconds.setdefault(name, []).append(max(ranks.distinct(time.perf_counter() - start)))
         return result
 
-    args.folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=args.folder) as own:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as own:
         path = Path(ranks.broadcast(own))
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-        for _ in range(args.repeats):
+        for _ in range(repeats):
             timed("blocking", save, path / "ours", model, optimizer)
             future = timed("stop", save, path / "ours", model, optimizer, wait=False)
             timed("background", future.result)
@@ -63,9 +57,26 @@ def main() -> None:
     report = {name: round(statistics.median(times), 3) for name, times in seconds.items()}
     report |= {"first_stop": round(seconds["stop"][0], 3)}
     report |= {"stop_vs_blocking": round(report["stop"] / report["blocking"], 3)}
-    if ranks.is_coordinator:
-        size = 3 * sum(param.nbytes for param in model.parameters()) >> 20
-        print(json.dumps({"ranks": ranks.size, "device": ranks.device.type, "mib": size, **report}))
+    size = 3 * sum(param.nbytes for param in model.parameters()) >> 20
+    return {"ranks": ranks.size, "device": ranks.device.type, "mib": size, **report}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--width", type=int, default=2048)
+    parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--growth", action="store_true")
+    args = parser.parse_args()
+    if args.growth:
+        small, large = (measure(args.folder, 8, layers, args.repeats) for layers in (100, 1000))
+        calls = ("blocking", "stop", "background", "load", "dcp_save")
+        report = {f"{name}_growth": round(large[name] / small[name], 1) for name in calls}
+    else:
+        report = measure(args.folder, args.width, args.layers, args.repeats)
+    if dist.get_rank() == 0:
+        print(json.dumps(report))
     dist.destroy_process_group()
 
 

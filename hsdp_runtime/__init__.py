@@ -3,27 +3,30 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .api import hsdp
-from .binding.module import HSDPModule
-from .comm.cpu.copies import has_native_copies
+from .compat import torch_internals
 from .errors import HSDPError
-from .optim.build import build_optimizer
-from .optim.clipping import clip_grad_norm_
-from .optim.findings import validate_optimizer_layout
-from .optim.layout_facts import flatten_tensor_layouts, snapshot_training_layout, tensor_layout
-from .optim.swap_config import OptimizerSwapConfig
-from .options import ShardLevel
-from .recompute import (
-    ActivationCheckpointConfig,
-    CheckpointPolicy,
-    apply_activation_checkpointing,
-    checkpoint_wrapper,
-    ignore_sac_ops,
-    make_selective_checkpoint_context_fn,
-)
-from .scheduler.backward import PostBackwardFunction
-from .scheduler.scheduler import HSDPScheduler
-from .statistics import stats
+
+with torch_internals("Sharding"):
+    from .api import hsdp
+    from .binding.module import HSDPModule
+    from .comm.cpu.copies import has_native_copies
+    from .optim.build import build_optimizer
+    from .optim.clipping import clip_grad_norm_
+    from .optim.findings import validate_optimizer_layout
+    from .optim.layout_facts import flatten_tensor_layouts, snapshot_training_layout, tensor_layout
+    from .optim.swap_config import OptimizerSwapConfig
+    from .options import ShardLevel
+    from .recompute import (
+        ActivationCheckpointConfig,
+        CheckpointPolicy,
+        apply_activation_checkpointing,
+        checkpoint_wrapper,
+        ignore_sac_ops,
+        make_selective_checkpoint_context_fn,
+    )
+    from .scheduler.backward import PostBackwardFunction
+    from .scheduler.scheduler import HSDPScheduler
+    from .statistics import stats
 
 if TYPE_CHECKING:
     from .checkpoint.export import full_state_dict, save_pretrained
@@ -81,7 +84,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return getattr(import_module(_LAZY_MODULES[name], __name__), name)
+    with torch_internals(name):
+        return getattr(import_module(_LAZY_MODULES[name], __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from .check.command import check
-from .errors import HSDPError
+from .compat import torch_internals
+from .errors import HSDPError, printable
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """One line, where argparse would print the usage before it."""
-        self.exit(2, f"{self.prog}: error: {' '.join(message.split())}\n")
+        self.exit(2, f"{self.prog}: error: {' '.join(printable(message).split())}\n")
 
 
 def _check_options(command: argparse.ArgumentParser) -> None:
@@ -49,7 +50,8 @@ def percent(text: str) -> float:
 
 
 def _plan(options: argparse.Namespace) -> bool:
-    from .planning.command import plan  # it imports parts of torch that the ranks of `check` do not need
+    with torch_internals("plan"):  # it imports parts of torch that the ranks of `check` do not need
+        from .planning.command import plan
 
     return plan(options)
 

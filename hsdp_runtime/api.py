@@ -18,6 +18,7 @@ from .comm.accelerator import BufferPool
 from .comm.mesh import Topology, default_mesh
 from .compat.dtensor_subclass import honour_dispatch
 from .errors import HSDPError
+from .first_buffers import note_first_buffers
 from .host.channel import HostChannel
 from .optim.guard import guard_optimizers
 from .options import Options, ShardLevel, parse_shard_level
@@ -90,6 +91,7 @@ def hsdp(
 
     checkpointing.apply(agree=coordinator_of(topology.channel).maximum)
     honour_dispatch(ShardedTensor)
+    note_first_buffers(module)
     _shard(plan, on_meta, meshes, options)
     module.__class__ = sharded_class(cast(type, type(module)))
     guard_optimizers()

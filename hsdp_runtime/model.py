@@ -8,9 +8,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .binding.calls import bindings_in
-from .binding.install import SUCCESSOR, is_marked_for_ddp, successor_of
+from .binding.install import SUCCESSOR, is_marked_for_ddp, successor_of, table_of
 from .binding.module import HSDPModule, unsharded
 from .comm.mesh import Topology
+from .compat.modules import CALL
 from .params.layout import layout_for
 from .params.param import ShardedParam, find_sharded, local_part
 from .params.uninitialised import lacks_values, poison, with_values
@@ -97,6 +98,23 @@ def assume_initialised(model: nn.Module) -> None:
             param.uninitialised = False
 
 
+def leave_unit(module: nn.Module, name: str = "weight") -> Unit:
+    """Take `module` out of the unit that holds its tied parameter `name`, and return that unit."""
+    binding, _ = table_of(module).owners.pop(name)
+    binding.attributes = [each for each in binding.attributes if each[0]() is not module or each[1] != name]
+    caller = vars(module).pop(CALL).binding
+    caller.submodules = [each for each in caller.submodules if each() is not module]
+    return binding.scheduler.unit
+
+
+def join_model_of(param: ShardedParam, module: nn.Module, name: str) -> None:
+    """Make `module`, which was sharded by itself, the unit `name` of the model that has `param`."""
+    scheduler = param.scheduler()
+    assert scheduler is not None
+    for binding in bindings_in(module):
+        binding.scheduler.move_to(scheduler.runtime, name)
+
+
 def full_tensors(params: Iterable[ShardedParam]) -> Iterator[tuple[ShardedParam, torch.Tensor]]:
     """The whole value of each parameter, gathered one unit at a time. A collective."""
     wanted = dict.fromkeys(params)
@@ -137,6 +155,12 @@ def require_final_gradients(params: Iterable[torch.Tensor], action: str) -> None
     """All ranks meet here. It raises if any of `params` is pending from `no_sync()`."""
     for runtime in meet(params, action):
         runtime.require_final_gradients(action)
+
+
+def recover(model: nn.Module) -> None:
+    """Clean up on this rank alone after a pass that has failed."""
+    for runtime in dict.fromkeys(binding.scheduler.runtime for binding in bindings_in(model)):
+        runtime.catch_up()
 
 
 def begin_step(params: Iterable[torch.Tensor]) -> None:

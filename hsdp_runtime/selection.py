@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
@@ -11,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .binding.calls import wrapper_of
 from .discovery import find_layers, find_vocabulary_layers
 from .errors import HSDPError
+from .patterns import name_matches
 
 Selector = nn.Module | type[nn.Module] | Callable[[nn.Module], bool]
 Units = str | Selector | Iterable[Selector | Iterable[Selector]]
@@ -113,12 +113,10 @@ def choose_meshes(model: nn.Module, param_meshes: Any, candidates: set[int]) -> 
 def _params_under(model: nn.Module, key: Any) -> list[tuple[str, nn.Parameter]]:
     if not isinstance(key, str | type | nn.Module | nn.Parameter):
         raise HSDPError(f"param_meshes takes name patterns, modules or classes, not {key!r:.80}.")
-    if isinstance(key, str) and len(key) > 1000:  # fnmatch can take minutes over such a pattern
-        return []
 
     def matches(name: str, value: object) -> bool:
-        if isinstance(key, str):  # "*.experts" also finds the model's own `experts`
-            return fnmatchcase(name, key) or (bool(name) and fnmatchcase(f".{name}", key))
+        if isinstance(key, str):
+            return name_matches(name, key)
         return isinstance(value, key) if isinstance(key, type) else value is key
 
     found = [each for each in model.named_parameters(remove_duplicate=False) if matches(*each)]

@@ -9,8 +9,10 @@ import torch
 import yaml
 from ranks import on_ranks
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from hsdp_runtime import Config, HSDPError, build_optimizer, hsdp, stats
+from hsdp_runtime.selection import choose_meshes
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "config.yaml"
 
@@ -247,9 +249,36 @@ def test_ignored_params_by_name(options_for):
     model[2][0].weight = model[1][0].weight
     found = options_for(model, ignored_params=["0.*.bias", "0.0.bias", "2.0.weight"])["ignored_params"]
     assert list(map(id, found)) == list(map(id, [model[0][0].bias, model[0][2].bias, model[1][0].weight]))
-    for pattern in ("*.bias", "Parameter", "[" * 100_000):
+    for pattern in ("*.gain", "Parameter", "[" * 100_000):
         with pytest.raises(HSDPError, match=r"hsdp\.ignored_params: .* matches nothing"):
             options_for(model, ignored_params=["0.0.bias", pattern])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [("*.mlp", ["mlp", "layers.0.mlp"]), ("lay*.mlp", ["layers.0.mlp"]), ("layers.*.mlp", ["layers.0.mlp"])],
+)
+def test_a_pattern_means_the_same_in_a_file_and_in_python(options_for, pattern, names):
+    model = nn.ModuleDict({"mlp": nn.Linear(2, 2), "layers": nn.ModuleList([nn.Sequential()])})
+    model.layers[0].mlp = nn.Linear(2, 2)
+    modules = list(map(model.get_submodule, names))
+    weights = [id(module.weight) for module in modules]
+    options = options_for(model, units=[pattern], ignored_params=[f"{pattern}.weight"])
+    assert options["units"] == modules and list(map(id, options["ignored_params"])) == weights
+    candidates = {id(model.mlp.weight), id(model.layers[0].mlp.weight)}
+    assert set(choose_meshes(model, {pattern: DeviceMesh.__new__(DeviceMesh)}, candidates)) == set(weights)
+
+
+def test_a_pattern_for_units_takes_the_outermost_matches(options_for):
+    model = network()
+    assert options_for(model, units=["*"])["units"] == list(model)
+    assert options_for(model, units=["1.*"])["units"] == list(model[1])
+
+
+def test_control_characters_in_a_path_or_a_key_are_spelt_out(tmp_path):
+    (path := tmp_path / "job\x1b[2J.yaml").write_text('"\\e]0;title\\a": 1')
+    with pytest.raises(HSDPError, match=r"job\\x1b\[2J\.yaml: \\x1b\]0;title\\x07: unknown key"):
+        Config.from_yaml(path)
 
 
 def test_an_inner_list_of_units_is_one_tuple_of_modules(options_for):
@@ -298,6 +327,6 @@ def test_units_by_class_or_name():
     def units(entries):
         return stats(Config.from_dict({"hsdp": {"units": entries}}).shard(network()))
 
-    assert units(["Linear"]) == units(["*.0", "*.2"]) == stats(hsdp(network(), units=nn.Linear)) != units([])
+    assert units(["Linear"]) == units(["?.0", "?.2"]) == stats(hsdp(network(), units=nn.Linear)) != units([])
     with pytest.raises(HSDPError, match=r"hsdp\.units: 'Liner' .*mean 'Linear'"):
         units(["Liner"])

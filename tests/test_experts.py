@@ -243,17 +243,20 @@ def test_plain_experts_that_differ_by_rank_are_neither_clipped_nor_exported(tmp_
     loss_of(hsdp(nested, make_mesh())(data(0))).backward()
     with pytest.raises(HSDPError, match=r"whole model's norm: 'up'.*param_meshes"):
         hsdp_runtime.clip_grad_norm_(nested.parameters(), 1.0)
-    with pytest.raises(HSDPError, match=r"only one rank's 'layers\.0\.experts\.up'"):
-        hsdp_runtime.full_state_dict(nested)
     spread(ignoring, 2, 2, plain=True)
     hsdp(
         ignoring, ignored_params=[param for layer in ignoring.layers for param in layer.experts.parameters()]
     )
     for model in (nested, ignoring):
+        with pytest.raises(HSDPError, match=r"only one rank's 'layers\.0\.experts\.up'.*broadcast"):
+            hsdp_runtime.full_state_dict(model)
         with pytest.raises(HSDPError, match=r"only one rank's 'layers\.0\.experts\.up'"):
             save_pretrained(model, tmp_path)
     save_pretrained(hsdp(copies, ignored_params=copies.last.parameters()), tmp_path)  # equal on all ranks
     assert_close(load_file(tmp_path / "model.safetensors"), dict(mixture_net().state_dict()))
+    for param in (param for layer in ignoring.layers for param in layer.experts.parameters()):
+        dist.broadcast(param.detach(), 0)
+    assert bool(hsdp_runtime.full_state_dict(ignoring)) == (dist.get_rank() == 0)
 
 
 @pytest.mark.slow

@@ -11,8 +11,8 @@ ROOT = Path(hsdp_runtime.__file__).parent
 #: Bottom to top. A file imports only from its own package and from earlier lines.
 LAYERS = [
     "errors _native",
-    "compat sizes options",
-    "host discovery huggingface",
+    "compat sizes options patterns requirements",
+    "host discovery first_buffers huggingface",
     "comm",
     "tensor",
     "params recompute",

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import HSDPError
-from ..model import require_final_gradients, topologies_in
+from ..model import recover, topologies_in
 
 _PACKAGE = __name__.partition(".")[0]
 
@@ -16,7 +16,7 @@ _PACKAGE = __name__.partition(".")[0]
 def require_between_steps(model: nn.Module) -> None:
     """Raise on this rank alone: the others may be blocked in a collective, so they cannot be asked."""
     if _place_in_step(model):
-        require_final_gradients(model.parameters(), "save()")  # this cleans up after a backward that failed
+        recover(model)
     if place := _place_in_step(model) or _place_of_signal(model):
         raise HSDPError(
             f"save() was called inside a step ({place}), where the ranks cannot all come to it. In a signal "

@@ -1,9 +1,6 @@
 """Exports unsharded weights: to rank 0's host memory, or to a folder that `from_pretrained` opens."""
 
 import os
-import re
-import tempfile
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,24 +14,26 @@ from ..comm.pipeline import PipelineGroup
 from ..compat.subclasses import is_wrapper
 from ..errors import HSDPError
 from ..huggingface import adapters, models
+from ..huggingface.beside_adapters import add_to_adapter_files, trained_beside_adapters
 from ..huggingface.weight_files import WEIGHTS
 from ..model import EXPERTS_REMEDY, full_tensors, topologies_in, unshard
+from ..recompute.huggingface import cache_as_given
+from .export_folder import JOINED, new_draft, part_name, publish
 from .export_stages import join_exports
 from .folder import becomes_visible
+from .locks import lock_timeout
 from .model_tensors import ModelTensors, TensorEntry, listed, on_host
 from .names import StageNames, plain_name
 from .pieces import fingerprint, piece_of
 from .ranks import Model, ModelRanks
 
-_MODEL_FILE = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The unsharded `state_dict()`, in host memory, on rank 0; the others get `{}`. Call it on all ranks.
 
-    Tied names share one tensor. Buffers and ignored parameters are rank 0's.
+    Tied names share one tensor. Buffers are rank 0's. Parameters that differ between ranks are an error.
     """
-    return _collect(ModelTensors(model, "full_state_dict()"), lambda tensor: True, strict=False)
+    return _collect(ModelTensors(model, "full_state_dict()"), lambda tensor: True)
 
 
 def save_pretrained(
@@ -55,11 +54,10 @@ def save_pretrained(
             stages.require_unique()
             target, name = Path(folder).expanduser(), None
             if ranks.is_coordinator:
-                target.mkdir(parents=True, exist_ok=True)
                 # A write that fails must leave an earlier export as it was.
-                name = Path(stack.enter_context(tempfile.TemporaryDirectory(None, ".partial-", target))).name
+                name = stack.enter_context(new_draft(target, lock_timeout(ranks.device))).name
         draft = target / ranks.broadcast(name)
-        own = [f"{ranks.stage:05}-{index:05}" for index in range(len(modules))]
+        own = [part_name(ranks.stage, index) for index in range(len(modules))]
         with ranks.fail_together():
             for tensors, part in zip(modules, own, strict=True):
                 _export(tensors, draft / part)
@@ -69,18 +67,20 @@ def save_pretrained(
                 _require_visible(part)
             whole, *others = parts
             if others:
-                join_exports(parts, whole := draft / "joined")
-            _publish(whole, target)
+                join_exports(parts, whole := draft / JOINED)
+            publish(whole, target)
 
 
 def _export(tensors: ModelTensors, folder: Path) -> None:
-    state = _collect(tensors, adapters.export_filter(tensors.model), strict=True)
+    trained = trained_beside_adapters(tensors.model)
+    state = _collect(tensors, adapters.export_filter(tensors.model))
     # PEFT runs a prompt encoder to save its output. Only one rank saves, so all ranks unshard it first.
     with unshard(adapters.prompt_encoders(tensors.model)), tensors.ranks.fail_together():
         if tensors.is_first:
             _require_visible(folder.parent)
             folder.mkdir()
             _write(tensors.model, state, folder)
+            add_to_adapter_files(tensors.model, trained, state, folder)
 
 
 def _require_visible(folder: Path) -> None:
@@ -89,10 +89,7 @@ def _require_visible(folder: Path) -> None:
 
 
 @torch.no_grad()
-def _collect(
-    tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool], strict: bool
-) -> dict[str, Any]:
-    """With `strict`, ignored parameters that differ between ranks are an error and not just a warning."""
+def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -> dict[str, Any]:
     state = tensors.model.state_dict(keep_vars=True)
     entries = {key: tensors.entry_of(value) for key, value in state.items()}
     wanted = dict.fromkeys(entry for entry in entries.values() if entry and is_wanted(entry.tensor))
@@ -103,13 +100,11 @@ def _collect(
             "Call load_pretrained(), load() or init_weights() first."
         )
     if differing := _differing(tensors, wanted):
-        problem = (
+        raise HSDPError(
             f"{tensors.action} would keep only one rank's {listed(entry.name for entry in differing)}, "
-            f"though the ranks have different values. save() keeps them all. {EXPERTS_REMEDY}"
+            f"though the ranks have different values. save() keeps them all. {EXPERTS_REMEDY} If they "
+            "are meant to be equal, take them out of ignored_params, or broadcast one rank's values first."
         )
-        if strict or any(entry.sharded for entry in differing):
-            raise HSDPError(problem)
-        warnings.warn(problem, stacklevel=4)
     sharded = full_tensors(entry.sharded for entry in wanted if entry.sharded)
     values = {
         tensors.entry_of(param.param): param.encoding.export(full)
@@ -157,7 +152,8 @@ def _write(model: nn.Module, state: dict[str, Any], folder: Path) -> None:
         or models.is_diffusers_model(model)
         or adapters.is_peft_model(model)
     ):
-        models.write(model, state, folder)
+        with cache_as_given(model):
+            models.write(model, state, folder)
         return
     once: dict[int, str] = {}
     for key, value in state.items():
@@ -165,17 +161,3 @@ def _write(model: nn.Module, state: dict[str, Any], folder: Path) -> None:
             raise HSDPError(f"'{key}' is not a tensor, which safetensors cannot hold. Use full_state_dict().")
         once.setdefault(id(value), key)
     save_file({key: state[key].contiguous() for key in once.values()}, folder / WEIGHTS, {"format": "pt"})
-
-
-def _publish(draft: Path, folder: Path) -> None:
-    written = [path.relative_to(draft) for path in sorted(draft.rglob("*")) if path.is_file()]
-    for name in written:
-        if name.name == "README.md" and (folder / name).exists():  # PEFT's empty model card
-            continue
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        os.replace(draft / name, folder / name)
-    # An earlier export may have used other file names, and its weights could hide the new ones.
-    if any(_MODEL_FILE.fullmatch(name.name) for name in written):
-        for path in list(folder.iterdir()):
-            if _MODEL_FILE.fullmatch(path.name) and Path(path.name) not in written:
-                path.unlink()

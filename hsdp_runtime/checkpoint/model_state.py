@@ -1,16 +1,19 @@
 """A model's part of a checkpoint: its `state_dict()`, and the buffers that this leaves out."""
 
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..compat.dcp import EXTRA_STATE, transient_buffer_names
-from ..compat.modules import buffer_table
+from ..compat.dcp import EXTRA_STATE
+from ..compat.modules import buffer_table, transient_buffer_names
 from ..errors import HSDPError
+from ..first_buffers import digest_of, first_digest, note_first_buffers
+from ..huggingface.models import constructor_values, fill_plain_attributes
 from ..model import find_sharded, is_unsharded, uninitialised_tensors, weights_changed
 from .names import listed, name_clash, plain_name
 from .pieces import fingerprint, piece_of
@@ -49,7 +52,15 @@ class ModelState:
             for name, buffer in buffer_table(module).items()
             if name in transient_buffer_names(module) and buffer is not None
         ]
+        self._first_digests = {
+            _name_of(f"{prefix}.{name}"): digest
+            for prefix, module in self._model.named_modules(remove_duplicate=False)
+            for name in sorted(transient_buffer_names(module))
+            if (digest := first_digest(module, name))
+        }
         self.names = list(dict(self._persistent))
+        #: The non-persistent buffers that `stage` has found to differ from the saved ones.
+        self.left_alone: list[str] = []
 
     def save(self, writer: Writer) -> None:
         for name, value in self._persistent:
@@ -60,11 +71,11 @@ class ModelState:
             for name, buffer in self._transient
             if not (buffer.is_meta or id(buffer) in self._uninitialised)
         ]
-        structure = {
+        structure: dict[str, Any] = {
             part: {name: writer.encode(value, f"model.{name}") for name, value in _once_each(values).items()}
             for part, values in (("state", self._persistent), ("transient", with_values))
         }
-        writer.add_structure(structure, MODEL_KEY)
+        writer.add_structure(structure | {"first": self._first_digests}, MODEL_KEY)
 
     def stage(self, reader: Reader, all_names: Collection[str], device: torch.device) -> Callable[[], None]:
         """Check and read everything, and return the function that puts it into the model.
@@ -74,6 +85,7 @@ class ModelState:
         stages = reader.json_of_each_stage(MODEL_KEY)
         saved = ChainMap(*(each["state"] for each in stages))
         saved_transient = ChainMap(*(each["transient"] for each in stages))
+        saved_first = ChainMap(*(each.get("first", {}) for each in stages))
         if missing := [name for name in self.names if name not in saved]:
             raise HSDPError(f"The checkpoint is of a different model: it lacks {listed(missing)}.")
         if unknown := [name for name in saved if name not in all_names]:
@@ -101,16 +113,40 @@ class ModelState:
                 name = plain_name(key)
                 is_free_form = name.endswith(EXTRA_STATE) or not isinstance(current, torch.Tensor)
                 state[key] = reader.decode(saved[name]) if is_free_form else read(name, saved[name], current)
-        transient = {}
-        for name, buffer in self._transient:
-            node = saved_transient.get(name)
-            if node and reader.describe(node, buffer) == (buffer.dtype, buffer.shape):
-                transient[id(buffer)] = reader.tensor(node, buffer)
-            elif node and buffer.is_meta:
-                transient[id(buffer)] = read(name, node, buffer)
-            elif buffer.is_meta:
-                raise HSDPError(f"The buffer '{name}' is on the meta device, and the checkpoint lacks it.")
+        transient = self._stage_transient(reader, saved_transient, saved_first)
         return lambda: self._apply(states, transient, device)
+
+    def _stage_transient(
+        self, reader: Reader, saved: Mapping[str, Node], saved_first: Mapping[str, str]
+    ) -> dict[int, torch.Tensor]:
+        """New values for the non-persistent buffers that are empty or hold training state, by their ids.
+
+        A model computes the others from its settings, which may have changed since the save.
+        """
+        empty = {id(each) for _, each in self._transient if each.is_meta or id(each) in self._uninitialised}
+        with torch.random.fork_rng(devices=[]):
+            constants = constructor_values(self._model) if empty else {}
+        values = {
+            id(buffer): value
+            for (module, name), value in constants.items()
+            if id(buffer := buffer_table(module).get(name)) in empty
+        }
+        for name, buffer in self._transient:
+            node, computed = saved.get(name), values.get(id(buffer))
+            is_blank = id(buffer) in empty and computed is None
+            fits = node and reader.describe(node, buffer) == (buffer.dtype, buffer.shape)
+            must_load = is_blank and buffer.is_meta
+            if must_load and not node:
+                raise HSDPError(f"The buffer '{name}' is on the meta device, and the checkpoint lacks it.")
+            if node and (fits or must_load):
+                _check_fit(name, node, buffer, reader)
+                value, own = reader.tensor(node, buffer), buffer if computed is None else computed
+                own_first = self._first_digests.get(name) if computed is None else digest_of(computed)
+                if is_blank or _is_state(own, own_first, value, saved_first.get(name)):
+                    values[id(buffer)] = value
+                elif _fingerprint(value, name) != _fingerprint(own, name):
+                    self.left_alone.append(name)
+        return values
 
     @torch.no_grad()
     def _apply(self, states: list[Any], transient: dict[int, torch.Tensor], device: torch.device) -> None:
@@ -134,11 +170,21 @@ class ModelState:
             module.load_state_dict(state)
         for sharded in filter(None, map(find_sharded, self.params.values())):
             sharded.uninitialised = False
+        fill_plain_attributes(self._model)
+        note_first_buffers(self._model)
         weights_changed(self.params.values())
 
 
 def _fingerprint(tensor: torch.Tensor, name: str) -> str:
-    return fingerprint(piece_of(tensor, name))
+    return fingerprint(piece_of(tensor if tensor.layout == torch.strided else tensor.to_dense(), name))
+
+
+def _is_state(own: torch.Tensor, own_first: str | None, saved: torch.Tensor, saved_first: str | None) -> bool:
+    """Whether a buffer started alike in both jobs, and then changed in the one that saved it."""
+    if saved_first:
+        return (own_first or digest_of(own)) == saved_first != digest_of(saved)
+    # Its start is not on record. Counters and sums start at zero, which of a DTensor this rank cannot tell.
+    return not isinstance(own, DTensor) and not own.cpu().to_dense().bool().any()
 
 
 def _once_each(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:

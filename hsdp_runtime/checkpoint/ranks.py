@@ -43,7 +43,8 @@ class ModelRanks:
     def __init__(self, model: Model, action: str, group: PipelineGroup | None = None) -> None:
         self.modules, self._action = modules_of(model, action), action
         self._rank = dist.get_rank() if dist.is_initialized() else 0
-        meet(self.parameters(), action)  # other ranks may be reading, or inside `join()`
+        # Other ranks may be reading, or inside `join()`. Each host may have a path of its own.
+        meet(self.parameters(), "".join(action.partition("()")[:2]))
         self._channel, self.device = _connect(self.modules, self._rank)
         self.global_ranks = own_stage = self._channel.ranks
         #: Tensor-parallel peers have the same data-parallel rank.

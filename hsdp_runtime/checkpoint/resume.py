@@ -1,5 +1,6 @@
 """`save` and `load`. docs/checkpoints.md describes the format."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -21,7 +22,7 @@ from .files import write_checkpoint
 from .folder import as_path, make_root
 from .locks import lock_timeout
 from .model_state import ModelState
-from .names import StageNames
+from .names import StageNames, listed
 from .optimizer_state import as_optimizers, save_optimizers, stage_optimizers
 from .random_state import save_random_state, stage_random_state
 from .ranks import Model, ModelRanks, modules_of
@@ -117,6 +118,12 @@ def load(
                 extra = reader.decode(reader.json(EXTRA_KEY))
         with ranks.fail_together():
             _apply(changes)
+    if state.left_alone and ranks.index == ranks.stage_start:
+        logging.getLogger("hsdp_runtime").warning(
+            "load() kept this model's own values of the non-persistent %s, which differ from the saved ones. "
+            "A buffer that holds training state must be persistent.",
+            listed(state.left_alone),
+        )
     return extra
 
 

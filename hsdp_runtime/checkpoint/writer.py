@@ -16,6 +16,7 @@ from .values import Node, decode, encode, layout_fields, restore_layout
 
 # The keys of the JSON that describes the other tensors.
 MODEL_KEY, OPTIMIZERS_KEY, EXTRA_KEY = "structure.model", "structure.optimizers", "structure.extra"
+_MOST_PADDING_BYTES = 512
 
 
 def rank_key(key: str, index: int) -> str:
@@ -53,10 +54,11 @@ class Writer:
         self._tensors: dict[str, torch.Tensor] = {}
         # Keyed by the tensor's id. Holding the tensor keeps Python from reusing that id.
         self._nodes: dict[int, tuple[Node, torch.Tensor]] = {}
-        self._params_by_layout: dict[Any, list[str]] = {}
+        # The inner dicts are ordered sets of names.
+        self._params_by_layout: dict[Any, dict[str, None]] = {}
         for name, param in params.items():
             if isinstance(param, DTensor):
-                self._params_by_layout.setdefault(_layout(param), []).append(name)
+                self._params_by_layout.setdefault(_layout(param), {})[name] = None
 
     def encode(self, value: Any, key: str) -> Node:
         """Add a value's tensors, and return the rest of it. What `load` could not read is refused."""
@@ -90,7 +92,7 @@ class Writer:
         if isinstance(tensor, DTensor):
             node["distributed"] = True
             if alike := self._params_by_layout.get(_layout(tensor)):
-                node["like"] = next((name for name in alike if key.endswith(f".{name}")), alike[0])
+                node["like"] = next(filter(alike.__contains__, _tails(key)), next(iter(alike)))
         elif tensor.layout != torch.strided:
             tensor = _densify(tensor, node)
         self._tensors[key] = tensor
@@ -113,6 +115,12 @@ class Writer:
                 piece = piece._replace(local=torch.empty(0, device="cpu"))
             entries.append(Entry(key, piece, owner, has_copies, isinstance(tensor, DTensor), writes))
         return entries
+
+
+def _tails(key: str) -> list[str]:
+    """What follows each dot in `key`, the longest first."""
+    parts = key.split(".")
+    return [".".join(parts[start:]) for start in range(1, len(parts))]
 
 
 def _layout(tensor: DTensor) -> Any:
@@ -139,7 +147,8 @@ def copy_to_host(entries: list[Entry], device: torch.device) -> list[Entry]:
     """
     accelerator = for_device(device)
     arena = PinnedArena(accelerator)
-    arena.expect(sum(entry.piece.local.nbytes for entry in entries))
+    # The arena pads each buffer. If it expected too little, it would make a block for each small tensor.
+    arena.expect(sum(entry.piece.local.nbytes + _MOST_PADDING_BYTES for entry in entries))
     copies = []
     for entry in entries:
         local = entry.piece.local

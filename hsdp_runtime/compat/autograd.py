@@ -9,10 +9,11 @@ from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import profiler
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
+
+from . import private_function
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
@@ -35,6 +36,9 @@ count_modes = torch._C._len_torch_dispatch_stack
 _count_function_modes = torch._C._len_torch_function_stack
 #: The innermost running `torch.func` transform, or None.
 transform = torch._C._functorch.peek_interpreter_stack
+_outside_transforms = private_function(
+    "torch.func", "torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack"
+)
 _in_inference_mode = torch.is_inference_mode_enabled
 
 
@@ -60,7 +64,7 @@ def internal(label: str | None = None) -> Callable[[Method], Method]:
                     if hasattr(mode, "inside_runtime"):
                         stack.enter_context(mode.inside_runtime(label, self, args))
                 if transform() is not None:
-                    stack.enter_context(temporarily_clear_interpreter_stack())
+                    stack.enter_context(_outside_transforms())
                 if _in_inference_mode():
                     # Buffers outlive the call, and an inference tensor could not be written later.
                     stack.enter_context(torch.inference_mode(False))

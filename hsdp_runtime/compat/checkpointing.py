@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch._C._dynamo import eval_frame
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
@@ -18,6 +17,7 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
+from . import private_function
 from .modules import CALL, COMPILED_CALL, CONVERT
 
 Operator = torch._ops.OpOverload
@@ -28,7 +28,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Leaf = TypeVar("Leaf")
 
 #: Calls a function inside a traced checkpoint, where changing a Python object would end the graph.
-call_with_side_effects = _disable_side_effect_safety_checks_for_current_subtracer
+call_with_side_effects = private_function(
+    "Compiled recompute", "torch._dynamo.utils", "_disable_side_effect_safety_checks_for_current_subtracer"
+)
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 _count_modes = torch._C._len_torch_dispatch_stack

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.comptime import comptime
 from torch._dynamo.eval_frame import set_eval_frame, skip_code
 
+from . import private_function
 from .checkpointing import storages, tensors_in, version
 
 #: What compiles frames inside a compiled function, with that function's backend and options. Else None.
@@ -47,13 +47,16 @@ def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
+_comptime = private_function("Compiled recompute", "torch._dynamo.comptime", "comptime")
+
+
 def break_graph_if_replay_is_stale() -> None:
     """Call this last in a traced checkpoint.
 
     If a graph overwrites one of its inputs, torch still recomputes from that input in backward, and so from
     the new value. That does no harm to a statistic on which no gradient depends.
     """
-    comptime(_check_overwritten_inputs)
+    _comptime(_check_overwritten_inputs)
 
 
 def _check_overwritten_inputs(context: Any) -> None:

@@ -12,7 +12,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import nn
 from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.filesystem import _StorageInfo, _StoragePrefix
 from torch.distributed.checkpoint.metadata import (
@@ -202,8 +201,3 @@ class Storage:
         with open(self._folder / at.relative_path, "rb") as file:
             file.seek(at.offset)
             return torch.load(io.BytesIO(file.read(at.length)), map_location="cpu", weights_only=True)
-
-
-def transient_buffer_names(module: nn.Module) -> set[str]:
-    """The module's own buffers that `state_dict()` leaves out."""
-    return module._non_persistent_buffers_set

@@ -56,3 +56,8 @@ def drop_cached_weights(module: nn.RNNBase) -> None:
     """An RNN lists its weights, which would keep them alive. It lists them anew when it runs."""
     module._flat_weights = [None] * len(module._flat_weights_names)
     module._flat_weight_refs = [lambda: None] * len(module._flat_weights_names)  # type: ignore[list-item]
+
+
+def transient_buffer_names(module: nn.Module) -> set[str]:
+    """The module's own buffers that `state_dict()` leaves out."""
+    return module._non_persistent_buffers_set

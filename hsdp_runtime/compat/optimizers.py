@@ -7,19 +7,23 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils import _foreach_utils
 
+from . import torch_internals
 from .tensors import local_of, make_dtensor, set_data, set_grad, spec_of
 
 #: torch 2.10 added the official way to let a gradient's dtype differ from its parameter's.
 HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")
 
-#: The two parts of Muon's step that depend on the whole matrix.
-orthogonalise, muon_learning_rate = _zeropower_via_newtonschulz, _adjust_lr
-
 _HOOK_RUNNER = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def muon_parts() -> tuple[Callable[..., torch.Tensor], Callable[..., Any]]:
+    """The parts of Muon's step that depend on the whole matrix: orthogonalisation and learning rate."""
+    with torch_internals("Muon"):
+        from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
+    return _zeropower_via_newtonschulz, _adjust_lr
 
 
 def step_without_hooks(optimizer: Optimizer) -> Callable[..., Any]:

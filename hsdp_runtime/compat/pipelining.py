@@ -2,7 +2,10 @@
 
 import inspect
 
-from torch.distributed.pipelining.schedules import _ComputationType, _PipelineSchedule
+from . import torch_internals
+
+with torch_internals("HSDPStage"):
+    from torch.distributed.pipelining.schedules import _ComputationType, _PipelineSchedule
 
 
 def running_schedule() -> _PipelineSchedule | None:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from textwrap import shorten
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..api import hsdp
 from ..errors import HSDPError
 from ..model import HSDPModule
 from ..optim.build import build_optimizer
+from ..patterns import name_matches
 from .reader import read_yaml
 from .sections import CheckpointSection, Document, OptimizerSection, PrecisionSection, ShardingSection
 from .target import find_optimizer
@@ -115,19 +115,22 @@ def _meshes_named(
 
 
 def _matching(key: str, patterns: Iterable[str], named: Mapping[str, Any]) -> list[Any]:
-    """By a pattern whose `*` stands for part of one level of a name. A module also matches by its class."""
+    """A module also matches by its class. What lies inside a match of a pattern is no further match."""
     classes = {name: type(each).__name__ for name, each in named.items() if isinstance(each, nn.Module)}
     chosen = []
     for pattern in patterns:
-        # fnmatch can take minutes over a very long pattern, and no real name needs one.
-        dots = pattern.count(".") if len(pattern) < 1000 else None
+        found = {name for name in named if name_matches(name, pattern)}
         matches = [
             each
             for name, each in named.items()
-            if classes.get(name) == pattern or (name.count(".") == dots and fnmatchcase(name, pattern))
+            if classes.get(name) == pattern or (name in found and found.isdisjoint(_parents(name)))
         ]
         if not matches:
             hint = suggest(pattern, dict.fromkeys(["auto", *classes.values()] if classes else named))
             raise HSDPError(f"hsdp.{key}: '{pattern:.200}' matches nothing. {shorten(hint, 500)}")
         chosen += matches
     return list(dict.fromkeys(chosen))
+
+
+def _parents(name: str) -> list[str]:
+    return [name[:index] for index, letter in enumerate(name) if letter == "."]

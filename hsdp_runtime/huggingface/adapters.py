@@ -11,6 +11,7 @@ from torch import nn
 
 from ..compat.modules import child_table, parameter_table
 from ..errors import HSDPError
+from ..requirements import require
 from .models import is_instance, is_transformers_model
 
 # The children of PEFT's wrappers that lead to the wrapped module.
@@ -31,7 +32,15 @@ def _is_wrapper(module: nn.Module) -> bool:
 
 
 def base_of(model: Any) -> nn.Module:
-    return model.get_base_model() if is_peft_model(model) else model
+    if not is_peft_model(model):
+        return model
+    require("peft")
+    return model.get_base_model()
+
+
+def base_layer_of(module: nn.Module) -> nn.Module:
+    """The module that was in this place before PEFT."""
+    return next(_base_modules(module), (module,))[0]
 
 
 def _base_modules(module: nn.Module, path: str = "", plain: str = "") -> Iterator[tuple[nn.Module, str, str]]:
@@ -78,10 +87,15 @@ def adapter_state(model: Any, saved: Iterable[str]) -> dict[str, Any]:
     return adapter | {key: state[key] for key in saved if key in state}
 
 
+def exports_adapters(model: nn.Module) -> bool:
+    """Whether the model's own way of saving leaves out the base model."""
+    return is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
 def export_filter(model: Any) -> Callable[[torch.Tensor], bool]:
     """A test of whether an export may need a tensor. An adapter export needs no frozen matrix of a block."""
     base: Any = base_of(model)
-    if not (is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)):
+    if not exports_adapters(model):
         return lambda tensor: True
     frozen = {
         id(param)
@@ -180,3 +194,9 @@ def _copy(original: nn.Module, duplicate: nn.Module) -> None:
     values = dict(original.named_parameters()) | dict(original.named_buffers())
     for name, tensor in (*duplicate.named_parameters(), *duplicate.named_buffers()):
         tensor.copy_(values[name])
+
+
+def note_base(model: nn.Module, name: str) -> None:
+    """An adapter that was made on the meta device does not know the name of its base model yet."""
+    for config in getattr(model, "peft_config", {}).values():
+        config.base_model_name_or_path = config.base_model_name_or_path or name

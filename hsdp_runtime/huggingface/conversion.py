@@ -2,6 +2,7 @@
 
 import copy
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..requirements import require
 from .models import is_diffusers_model, is_transformers_model
 
 Read = Callable[[str], torch.Tensor]
@@ -52,7 +54,10 @@ class KeyMap:
 def key_map_for(model: nn.Module, state: dict[str, Any]) -> KeyMap:
     if is_diffusers_model(model):
         return _DiffusersKeyMap(model, state)
-    return _TransformersKeyMap(model, state) if is_transformers_model(model) else KeyMap(state)
+    if not is_transformers_model(model):
+        return KeyMap(state)
+    kind = _Transformers4KeyMap if require("transformers").startswith("4.") else _Transformers5KeyMap
+    return kind(model, state)
 
 
 class _DiffusersKeyMap(KeyMap):
@@ -71,51 +76,36 @@ class _DiffusersKeyMap(KeyMap):
         return missing, [key for key in unexpected if not any(re.search(each, key) for each in patterns)]
 
 
-class _TransformersKeyMap(KeyMap):
+class _TransformersKeyMap(KeyMap, ABC):
     def __init__(self, model: Any, state: dict[str, Any]) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-
         super().__init__(state)
         self._model = model
-        self._rules = get_model_conversion_mapping(model)
         #: Whether the checkpoint keeps the base model under its prefix, so that all beside it is a head.
         self._has_prefix = False
 
-    def conversions(self, keys: Iterable[str]) -> list[Conversion]:
-        from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+    @abstractmethod
+    def _convert(self, keys: list[str]) -> list[Conversion]: ...
 
-        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
-        renamings = [rule for rule in self._rules if not isinstance(rule, WeightConverter)]
-        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        prefix, state = self._model.base_model_prefix, self._state
-        plain: list[Conversion] = []
-        fused: dict[str, _Fusion] = {}
-        for key in sorted(keys, key=dot_natural_key):  # expert 10 after expert 9
-            self._has_prefix |= key.startswith(f"{prefix}.")
-            name, pattern = rename_source_key(key, renamings, converters, prefix, state)
-            if name not in state and key in state:  # saved under the model's own names
-                name, pattern = key, None
-            if pattern is None:
-                plain.append(Conversion(name, [key]))
-            else:
-                fused.setdefault(name, _Fusion(name, by_pattern[pattern], self._model)).add(key, pattern)
-        return [*plain, *fused.values()]
+    @abstractmethod
+    def _not_optional(self, missing: list[str], unexpected: list[str]) -> tuple[Iterable[str], Iterable[str]]:
+        """Drop the names that the model lists among those to ignore."""
+
+    def conversions(self, keys: Iterable[str]) -> list[Conversion]:
+        keys = list(keys)
+        self._has_prefix = any(key.startswith(f"{self._model.base_model_prefix}.") for key in keys)
+        return self._convert(keys)
 
     def unexplained(self, missing: list[str], unexpected: list[str]) -> tuple[list[str], list[str]]:
-        model = self._model
         # Older releases saved buffers that are now computed.
-        buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-        prefix = f"{model.base_model_prefix}."
-        left = SimpleNamespace(
-            missing_keys=set(missing),
-            unexpected_keys={
-                key for key in unexpected if buffers.isdisjoint((key, prefix + key, key.removeprefix(prefix)))
-            },
+        buffers = {name for name, _ in self._model.named_buffers(remove_duplicate=False)}
+        prefix = f"{self._model.base_model_prefix}."
+        lacking, spare = self._not_optional(
+            missing,
+            [key for key in unexpected if buffers.isdisjoint((key, prefix + key, key.removeprefix(prefix)))],
         )
-        model._adjust_missing_and_unexpected_keys(left)
         return (
-            sorted(key for key in left.missing_keys if key.rpartition(".")[2] != _OPTIONAL),
-            sorted(key for key in left.unexpected_keys if not self._is_absent_head(key)),
+            sorted(key for key in lacking if key.rpartition(".")[2] != _OPTIONAL),
+            sorted(key for key in spare if not self._is_absent_head(key)),
         )
 
     def _is_absent_head(self, key: str) -> bool:
@@ -128,6 +118,55 @@ class _TransformersKeyMap(KeyMap):
             return True
         is_beside_base = self._has_prefix and not key.startswith(prefix)
         return is_beside_base and (bool(owner) or self._model.base_model is self._model)
+
+
+class _Transformers4KeyMap(_TransformersKeyMap):
+    """transformers 4 only renames tensors."""
+
+    def _convert(self, keys: list[str]) -> list[Conversion]:
+        model, prefix = self._model, f"{self._model.base_model_prefix}."
+        # PEFT and we may have changed the model's own keys, so the prefix is settled here and not there.
+        renamed = model._get_key_renaming_mapping(keys, model._checkpoint_conversion_mapping)
+        conversions = []
+        for key, name in renamed.items():
+            spellings = (name, prefix + name, name.removeprefix(prefix), key)
+            conversions.append(Conversion(next(filter(self._state.__contains__, spellings), name), [key]))
+        return conversions
+
+    def _not_optional(self, missing: list[str], unexpected: list[str]) -> tuple[Iterable[str], Iterable[str]]:
+        return self._model._adjust_missing_and_unexpected_keys(missing, unexpected, False)
+
+
+class _Transformers5KeyMap(_TransformersKeyMap):
+    def __init__(self, model: Any, state: dict[str, Any]) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        super().__init__(model, state)
+        self._rules = get_model_conversion_mapping(model)
+
+    def _convert(self, keys: list[str]) -> list[Conversion]:
+        from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
+        renamings = [rule for rule in self._rules if not isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        prefix, state = self._model.base_model_prefix, self._state
+        plain: list[Conversion] = []
+        fused: dict[str, _Fusion] = {}
+        for key in sorted(keys, key=dot_natural_key):  # expert 10 after expert 9
+            name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+            if name not in state and key in state:  # saved under the model's own names
+                name, pattern = key, None
+            if pattern is None:
+                plain.append(Conversion(name, [key]))
+            else:
+                fused.setdefault(name, _Fusion(name, by_pattern[pattern], self._model)).add(key, pattern)
+        return [*plain, *fused.values()]
+
+    def _not_optional(self, missing: list[str], unexpected: list[str]) -> tuple[Iterable[str], Iterable[str]]:
+        left = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
+        self._model._adjust_missing_and_unexpected_keys(left)
+        return left.missing_keys, left.unexpected_keys
 
     def remember(self) -> None:
         if all(hasattr(rule, "was_used") for rule in self._rules):  # early releases revert every rule

@@ -1,7 +1,6 @@
 """How a model of transformers or diffusers is initialised and saved."""
 
 import copy
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -97,7 +96,7 @@ def generation_config_in(model: Any, path: Path | None) -> Any:
     kind = type(model.generation_config)
     if model.generation_config != kind.from_model_config(model.config):
         return None
-    return kind.from_dict(json.loads(path.read_text(encoding="utf-8")))
+    return kind.from_pretrained(path.parent, path.name)
 
 
 def note_origin(model: Any, name: str, generation_config: Any) -> None:

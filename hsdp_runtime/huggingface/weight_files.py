@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,6 +20,9 @@ _MAIN_FILES = (
     "diffusion_pytorch_model.safetensors.index.json",
     "diffusion_pytorch_model.safetensors",
 )
+# Opening a file parses its whole header, but the pages that were read stay in memory until it is closed.
+# So files stay open until this much has been read from them.
+_MOST_MAPPED_BYTES = 2**24
 
 
 class WeightFiles:
@@ -41,6 +45,8 @@ class WeightFiles:
         #: Each tensor's shape and dtype, as a meta tensor.
         self.meta_tensors: dict[str, torch.Tensor] = {}
         self._paths: dict[str, Path] = {}
+        self._opened: dict[Path, Any] = {}
+        self._mapped_bytes = 0
         names = [*(_with_variant(name, variant) for name in _MAIN_FILES), ADAPTER]
         main = path if path.is_file() else next(filter(None, map(self.find, names)), None)
         if main is None and not subfolder and self.find("model_index.json"):
@@ -63,6 +69,8 @@ class WeightFiles:
             self._open_index(main)
         else:
             self._open(main, None)
+        #: The files that hold the tensors.
+        self.paths = list(dict.fromkeys(self._paths.values()))
 
     def _open_index(self, index: Path) -> None:
         by_file: dict[str, list[str]] = {}
@@ -90,9 +98,15 @@ class WeightFiles:
             raise HSDPError(f"'{path}' is damaged, incomplete or not a safetensors file: {error}") from error
 
     def read(self, key: str) -> torch.Tensor:
-        """A memory-mapped tensor. Only the rows that are used get read, and they are freed with it."""
-        with safe_open(self._paths[key], "pt") as file:
-            return file.get_tensor(key)
+        """A memory-mapped tensor. Only the rows that are used get read."""
+        path = self._paths[key]
+        if path not in self._opened:
+            self._opened[path] = safe_open(path, "pt")
+        tensor = self._opened[path].get_tensor(key)
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._opened, self._mapped_bytes = {}, 0
+        return tensor
 
 
 def _with_variant(name: str, variant: str | None) -> str:

@@ -3,17 +3,21 @@
 import logging
 import os
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
 from ..checkpoint.model_tensors import ModelTensors, TensorEntry, listed
-from ..errors import HSDPError
+from ..errors import HSDPError, printable
+from ..first_buffers import note_first_buffers
 from ..huggingface import adapters, models
 from ..huggingface.conversion import Conversion, KeyMap, key_map_for
 from ..huggingface.weight_files import WeightFiles
 from ..model import ShardedParam, box_of, find_sharded
+from ..patterns import name_matches
+from ..recompute.huggingface import cache_as_given
+from .copies import require_equal_copies
+from .untying import require_no_optimizer, separable_head, untie
 from .weights import adapter_steps, initialise
 
 
@@ -37,7 +41,20 @@ def load_pretrained(
     with tensors.ranks.fail_together():
         tensors.require_shards()
         files = WeightFiles(name_or_folder, revision, subfolder, variant)
-        match = _Match(tensors, files, [ignore] if isinstance(ignore, str) else list(ignore))
+    require_equal_copies(tensors.ranks, files.paths, files.name)
+    with tensors.ranks.fail_together():
+        patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+        match = _Match(tensors, files, patterns)
+    # Each rank has compared only its own rows of the head and the embedding.
+    if (head := match.head) and any(tensors.ranks.distinct(match.head_differs)):
+        with tensors.ranks.fail_together():
+            require_no_optimizer(head)
+        untie(tensors.model, match.base, head)
+        tensors = ModelTensors(model, "load_pretrained()")
+        with tensors.ranks.fail_together():
+            match = _Match(tensors, files, patterns)
+        match.notes.append("untied the head from the embedding, since the checkpoint has different values")
+    with tensors.ranks.fail_together():
         # An adapter's file has no base weights, so an uninitialised base model must stay uninitialised.
         rest = [
             entry
@@ -49,7 +66,8 @@ def load_pretrained(
         early = [entry for entry in rest if any(module not in added for module, _ in entry.places)]
         # Adapters are initialised after loading. Raise now if that will fail, before anything changes.
         adapter_steps(tensors, late)
-        generation = models.generation_config_in(match.base, files.find("generation_config.json"))
+        with cache_as_given(tensors.model):
+            generation = models.generation_config_in(match.base, files.find("generation_config.json"))
     # Buffers need no random numbers. If only they are left, a fixed seed spares the caller's generator.
     draws = any(isinstance(entry.tensor, nn.Parameter) for entry in early)
     initialise(tensors, early, None if draws else 0)
@@ -57,14 +75,21 @@ def load_pretrained(
         for conversion in match.conversions:
             match.load(conversion)
     tensors.commit([*early, *match.sources])
-    initialise(tensors, late, None)
-    tensors.commit(late)
+    if late:
+        # Committing has replaced the unsharded tensors, so they are looked up again.
+        tensors, names = ModelTensors(model, "load_pretrained()"), {entry.name for entry in late}
+        late = [entry for entry in tensors if entry.name in names]
+        initialise(tensors, late, None)
+        tensors.commit(late)
     if not files.holds_adapter:
         match.key_map.remember()
         models.note_origin(match.base, files.name, generation)
+        adapters.note_base(tensors.model, files.name)
         models.fill_plain_attributes(tensors.model)
-    if match.notice and tensors.is_first:
-        logging.getLogger("hsdp_runtime").warning("load_pretrained() from '%s' %s.", files.name, match.notice)
+        note_first_buffers(tensors.model)
+    if match.notes and tensors.is_first:
+        notice = f"load_pretrained() from '{files.name}' {', and '.join(match.notes)}."
+        logging.getLogger("hsdp_runtime").warning(printable(notice))
 
 
 class _Match:
@@ -73,6 +98,8 @@ class _Match:
     def __init__(self, tensors: ModelTensors, files: WeightFiles, ignore: list[str]) -> None:
         self._files, self._ignore = files, ignore
         self.base = adapters.base_of(tensors.model)
+        #: The output layer if it can be untied, and whether this rank has found that it must be.
+        self.head, self.head_differs = None if files.holds_adapter else separable_head(self.base), False
         #: The scales of quantised weights, each with its weight and that one's key for it.
         self._scales: dict[str, tuple[ShardedParam, str]] = {}
         if files.holds_adapter:
@@ -102,13 +129,12 @@ class _Match:
             if entry not in self.sources and name not in self._names and not self._ignores(name)
         ]
         self._check_names(*self.key_map.unexplained(missing, unexpected))
-        notes = [f"skipped {listed(unexpected)}, which the model has no use for"] if unexpected else []
-        notes += [f"found no values for the optional {listed(missing)}"] if missing else []
         #: The harmless differences between the checkpoint and the model, in words.
-        self.notice = ", and ".join(notes)
+        self.notes = [f"skipped {listed(unexpected)}, which the model has no use for"] if unexpected else []
+        self.notes += [f"found no values for the optional {listed(missing)}"] if missing else []
 
     def _ignores(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self._ignore)
+        return any(name_matches(name, pattern) for pattern in self._ignore)
 
     def _add(self, conversion: Conversion) -> list[str]:
         """Check and record `conversion`, and return the names for which the model has no place."""
@@ -155,7 +181,11 @@ class _Match:
         first_name, first = self.sources[entry]
         rows = entry.sharded.rows if entry.sharded and not entry.sharded.parallel_spec else ...
         ours, theirs = conversion.run(self._files.read)[name], first.run(self._files.read)[first_name]
-        if not torch.equal(ours[rows], theirs[rows]):
+        if torch.equal(ours[rows], theirs[rows]):
+            return
+        if (self.head, "weight") in entry.places:
+            self.head_differs = True
+        else:
             raise HSDPError(
                 f"'{first_name}' and '{name}' are tied in the model but differ in '{self._files.name}'. "
                 "Build the model without the tie, or leave one of them out with `ignore`."

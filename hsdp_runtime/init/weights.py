@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from ..checkpoint.model_tensors import ModelTensors, TensorEntry, listed
 from ..compat.modules import RESET_METHODS
 from ..errors import HSDPError
+from ..first_buffers import note_first_buffers
 from ..huggingface import adapters, models
 from .context import InitContext
 
@@ -36,6 +37,7 @@ def init_weights(
     initialise(tensors, uninitialised, seed, init)
     tensors.commit(uninitialised)
     models.fill_plain_attributes(tensors.model)
+    note_first_buffers(tensors.model)
 
 
 def initialise(

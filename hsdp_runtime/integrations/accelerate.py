@@ -24,7 +24,7 @@ from ..huggingface.overriding import overriding
 from ..model import HSDPModule, topologies_in, wait_for_ranks
 from ..optim.clipping import clip_grad_norm_
 from ..optim.rebind import rebind
-from .requirements import require
+from ..requirements import require
 
 require("accelerate")
 

@@ -18,8 +18,8 @@ from ..errors import HSDPError
 from ..huggingface.overriding import overriding
 from ..init.pretrained import load_pretrained
 from ..model import HSDPModule, units_in
+from ..requirements import require
 from .accelerate import STATE_FOLDER, HSDPAccelerator, check_options, without_accelerate
-from .requirements import require
 
 require("transformers")
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..errors import HSDPError
+from .kernels import refuse_npu_fused
 from .optimizer import ShardedOptimizer
 from .spec import Group, OptimizerSpec
 from .swap_config import OptimizerSwapConfig, as_swap_config
@@ -33,6 +34,7 @@ def build_optimizer(
         raise HSDPError(
             f"optimizer_class must be a class such as torch.optim.AdamW, not {optimizer_class!r:.80}."
         )
+    refuse_npu_fused(optimizer_class)
     if not isinstance(fp32_main_params, bool):
         raise HSDPError(f"fp32_main_params must be True or False, not {fp32_main_params!r}.")
     spec = OptimizerSpec(optimizer_class, options, fp32_main_params, as_swap_config(swap))

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ..errors import HSDPError
 from ..model import ShardedTensor, begin_step, name_before_sharding, weights_changed
 from .elementwise import ELEMENTWISE
+from .kernels import refuse_npu_fused
 
 # Below this mean size, a CPU's step is spent on calling operators and not on running them.
 _SMALL_NUMEL = 2**15
@@ -51,6 +52,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 
 def _refuse_raw_kernels(optimizer: Optimizer, param: ShardedTensor) -> None:
+    refuse_npu_fused(type(optimizer))
     name = type(optimizer).__name__
     # Its later releases step through torch operators, which see a sharded tensor as they would a whole one.
     of_bitsandbytes = any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__)

@@ -17,11 +17,22 @@ import torch
 from torch import nn, optim
 
 from ..compat.optimizers import step_without_hooks
+from ..errors import HSDPError
 from .param_entry import State
 from .spec import Group
 
 #: A batch has at most this many elements, unless it is a single larger tensor.
 _BATCH_NUMEL = 2**25
+
+
+def refuse_npu_fused(optimizer_class: type[optim.Optimizer]) -> None:
+    """torch_npu's fused optimizers would go on stepping a buffer that is no longer the shards."""
+    if any(kind.__name__.startswith("NpuFused") for kind in optimizer_class.__mro__):
+        raise HSDPError(
+            f"{optimizer_class.__name__} moves the storage of all parameters into one buffer, which sharded "
+            "parameters cannot follow. Use an optimizer of torch.optim. With build_optimizer(model, "
+            "torch.optim.AdamW), an NPU runs its fused kernel too."
+        )
 
 
 def step_elementwise(stock: optim.Optimizer) -> None:

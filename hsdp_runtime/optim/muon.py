@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ..comm.mesh import standard_collectives_only
-from ..compat.optimizers import muon_learning_rate, orthogonalise
+from ..compat.optimizers import muon_parts
 from ..compat.tensors import local_of, spec_of
 from .main_param import laid_out_like
 from .owners import Matrix
@@ -36,6 +36,7 @@ class MuonStep(Matrix):
     """One matrix's step, with the same operators as torch's."""
 
     def __init__(self, entry: ParamEntry, group: dict[str, Any], state: State) -> None:
+        self._orthogonalise, self._learning_rate = muon_parts()
         short, long = sorted(entry.target.shape[-2:])
         # Each iteration multiplies twice by the matrix, and squares the smaller of its two Gram matrices.
         cost = group["ns_steps"] * entry.target.numel() // long * short * (2 * long + short)
@@ -55,11 +56,13 @@ class MuonStep(Matrix):
 
     def compute(self, whole: Tensor) -> Tensor:
         group = self._group
-        return orthogonalise(whole.contiguous(), group["ns_coefficients"], group["ns_steps"], group["eps"])
+        return self._orthogonalise(
+            whole.contiguous(), group["ns_coefficients"], group["ns_steps"], group["eps"]
+        )
 
     def finish(self, shard: Tensor) -> None:
         group = self._group
         lr: Any = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
         self._weights.mul_(1 - lr * group["weight_decay"])
-        step_size = muon_learning_rate(lr, group["adjust_lr_fn"], self.spec.shape)
+        step_size = self._learning_rate(lr, group["adjust_lr_fn"], self.spec.shape)
         self._weights.add_(shard.to(self._weights.device), alpha=-step_size)

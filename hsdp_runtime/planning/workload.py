@@ -1,6 +1,7 @@
 """The step that `plan` simulates: a language model of transformers, from its config.json alone."""
 
 import copy
+import inspect
 import json
 import re
 from dataclasses import dataclass
@@ -11,10 +12,13 @@ import torch
 from torch import nn
 
 from ..errors import HSDPError
+from ..requirements import require
+from .limits import limited_building, limited_forward
 
 _LARGEST_CONFIG_BYTES = 2**24
-#: Each becomes a module or an entry of a list, so building the model would take too long beyond these.
-_LIMITS = {r"(\w+_)?layers?": 1_000, r"(\w+_)?experts": 10_000, "num_labels": 100_000}
+_MOST_PARAMETERS = 10**13
+#: Some configs give a special token the number -1.
+_TOKEN_KEYS = re.compile(r".*_(id|idx|index)")
 #: These choose kernels, which transformers might download. The plan counts fused attention in any case.
 _KERNEL_KEYS = re.compile(r"_?(attn|experts)_implementation\w*")
 _DEFAULT_LENGTH = 4096
@@ -35,15 +39,14 @@ class Workload:
     def run(self, model: nn.Module) -> torch.Tensor:
         device = next(model.parameters()).device_mesh.device_type  # type: ignore[attr-defined]
         tokens = torch.ones(self.batch, self.seq_len, dtype=torch.int64, device=device)
-        return model(input_ids=tokens, labels=tokens).loss
+        with limited_forward():
+            return model(input_ids=tokens, labels=tokens).loss
 
 
 def load_workload(name: str, seq_len: int | None, batch: int, micro_batches: int) -> Workload:
     """`name` is a config.json, its folder, or a model on the Hugging Face Hub."""
-    try:
-        import transformers
-    except ImportError:
-        raise HSDPError("plan needs transformers: pip install 'hsdp_runtime[hf]'") from None
+    require("transformers")
+    import transformers
 
     try:
         settings = _read(_find(name))
@@ -55,10 +58,19 @@ def load_workload(name: str, seq_len: int | None, batch: int, micro_batches: int
                 f"transformers {transformers.__version__} has no model type {kind!r:.80}, and plan runs no "
                 "remote code. Upgrade transformers, or use hsdp_runtime.estimate()"
             )
-        config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        config_class = transformers.CONFIG_MAPPING[kind]
+        with limited_building():
+            config = config_class.from_dict(settings)
+        _refuse_negative_counts(config)
         model_class = _language_model(transformers, config)
-        with torch.device("meta"):
+        with torch.device("meta"), limited_building():
             model = _build(model_class, config)
+        _require_layers(model)
+        parameters = sum(param.numel() for param in model.parameters())
+        if parameters > _MOST_PARAMETERS:
+            raise HSDPError(
+                f"this model has {parameters:.1e} parameters, and plan takes {_MOST_PARAMETERS:.0e}"
+            )
     except Exception as error:  # transformers has no one type for a config that it cannot build
         cause = error if isinstance(error, HSDPError) else f"{type(error).__name__}: {error}"
         raise HSDPError(f"{name}: {cause}") from error
@@ -66,7 +78,6 @@ def load_workload(name: str, seq_len: int | None, batch: int, micro_batches: int
     if seq_len and positions and seq_len > positions:
         raise HSDPError(f"--seq-len is {seq_len}, but {name} has embeddings for only {positions} positions")
     seq_len = seq_len or min(positions or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
-    parameters = sum(param.numel() for param in model.parameters())
     return Workload(model_class, config, parameters, seq_len, batch, micro_batches)
 
 
@@ -110,12 +121,30 @@ def _checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, value in pairs:
         if key in settings and settings[key] != value:
             raise HSDPError(f"its config gives {key!r:.80} twice, with different values")
-        for pattern, limit in _LIMITS.items():
-            if type(value) is int and value > limit and re.fullmatch(pattern, key[:100]):
-                raise HSDPError(f"its config has {key} = {value}, and plan takes at most {limit}")
         if not _KERNEL_KEYS.fullmatch(key):
             settings[key] = value
     return settings
+
+
+def _refuse_negative_counts(config: Any) -> None:
+    """`range(-1)` is empty, so transformers would build a model without those layers and say nothing."""
+    negative = {key: value for key, value in vars(config).items() if type(value) is int and value < 0}
+    for key, value in negative.items():
+        usual = getattr(inspect.signature(type(config)).parameters.get(key), "default", None)
+        if type(usual) is int and usual > 0 and not _TOKEN_KEYS.fullmatch(key):
+            raise HSDPError(f"its config has {key} = {value}, which must be positive, like {usual}")
+    for part in vars(config).values():
+        if hasattr(part, "model_type"):
+            _refuse_negative_counts(part)
+
+
+def _require_layers(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        lists = [each for each in module.children() if isinstance(each, nn.ModuleList)]
+        if (
+            lists and not any(lists) and not re.search(r"\.\d+(\.|$)", name)
+        ):  # a layer may have optional parts
+            raise HSDPError(f"its config leaves '{name}' without layers. Give it a positive number of them")
 
 
 def _language_model(transformers: Any, config: Any) -> Any:

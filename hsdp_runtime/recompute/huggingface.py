@@ -12,6 +12,8 @@ from .selection import ATTENTION, lineage
 
 logger = logging.getLogger("hsdp_runtime")
 _MLP_OR_NORM = re.compile(r"mlp|moe|experts|ffn|feed_?forward|norm|^ln_", re.IGNORECASE)
+#: The attribute of a model that lists the configs whose cache was on.
+_SWITCHED_OFF = "_hsdp_caches_switched_off"
 
 
 def switch_cache_off(model: nn.Module) -> None:
@@ -26,6 +28,21 @@ def switch_cache_off(model: nn.Module) -> None:
         return
     for config in configs:
         if getattr(config, "use_cache", False):
+            config.use_cache = False
+            vars(model).setdefault(_SWITCHED_OFF, []).append(config)
+
+
+@contextmanager
+def cache_as_given(model: nn.Module) -> Iterator[None]:
+    """Undo `switch_cache_off` for a while, for code that saves or compares the user's config."""
+    configs = [config for module in model.modules() for config in vars(module).get(_SWITCHED_OFF, ())]
+    configs = [config for config in configs if not config.use_cache]
+    try:
+        for config in configs:
+            config.use_cache = True
+        yield
+    finally:
+        for config in configs:
             config.use_cache = False
 
 

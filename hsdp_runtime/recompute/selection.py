@@ -4,11 +4,11 @@ import inspect
 import math
 import re
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 
 from torch import nn
 
 from ..errors import HSDPError
+from ..patterns import name_matches
 from .config import Layers
 
 ATTENTION = re.compile(r"attn|attention|mha", re.IGNORECASE)
@@ -57,7 +57,7 @@ def _by_item(model: nn.Module, item: int | str, found: Named) -> list[nn.Module]
         matches = [found[item][1]] if -len(found) <= item < len(found) else []
     else:
         named = model.named_modules(remove_duplicate=False)
-        matches = [module for name, module in named if name and fnmatchcase(name, item)]
+        matches = [module for name, module in named if name_matches(name, item)]
     if not matches:
         raise HSDPError(f"{item!r} in layers matches no module. {_describe(model, found)}")
     return matches

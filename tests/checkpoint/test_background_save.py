@@ -21,6 +21,7 @@ from virtual_npu.timeline import watch
 
 from hsdp_runtime import HSDPError, OptimizerSwapConfig, build_optimizer, hsdp, load, save
 from hsdp_runtime.checkpoint import resume
+from hsdp_runtime.comm.accelerator import Accelerator
 
 
 @contextmanager
@@ -76,6 +77,12 @@ def test_a_device_rank_pins_only_what_it_writes_and_waits_once(tmp_path):
     assert 0.3 * shards < pinned < 0.75 * shards  # each of the two replicas writes about half
     future.result()
     assert timeline.pinned_bytes() == before
+
+
+def test_many_small_tensors_share_a_few_blocks_of_host_memory(tmp_path, mocker):
+    blocks = mocker.spy(Accelerator, "host_empty")
+    save(tmp_path, nn.Sequential(*(nn.Linear(2, 2) for _ in range(200))), wait=False).result()
+    assert 0 < blocks.call_count < 20
 
 
 @contextmanager

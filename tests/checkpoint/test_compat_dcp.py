@@ -6,6 +6,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.tensor import Replicate, Shard
 
 from hsdp_runtime.compat import dcp
+from hsdp_runtime.compat.modules import transient_buffer_names
 from hsdp_runtime.compat.tensors import pieces_cut_first, shard_within
 
 
@@ -46,4 +47,4 @@ def test_names_that_torch_gives():
     module.register_buffer("kept", torch.ones(1))
     module.register_buffer("computed", torch.ones(1), persistent=False)
     assert list(module.state_dict()) == ["kept", dcp.EXTRA_STATE]
-    assert dcp.transient_buffer_names(module) == {"computed"}
+    assert transient_buffer_names(module) == {"computed"}

@@ -62,6 +62,26 @@ def test_a_handler_between_steps_saves(tmp_path):
 
 
 @on_ranks(2)
+def test_a_handler_between_steps_raises_if_another_rank_has_begun_the_next(tmp_path):
+    (model, optimizer), errors = job(), []
+
+    def handler(*_):
+        with pytest.raises(HSDPError) as raised:
+            save(tmp_path / "run", model, optimizer)
+        errors.append(str(raised.value))
+
+    signal.signal(signal.SIGTERM, handler)
+    train(model, optimizer, [0])
+    if dist.get_rank():
+        terminate()
+    else:
+        with pytest.raises(HSDPError) as raised:
+            train(model, optimizer, [1])
+        errors.append(str(raised.value))
+    assert "save()" in errors[0] and not (tmp_path / "run").exists()
+
+
+@on_ranks(2)
 def test_the_program_may_save_after_a_failed_backward_and_before_the_optimizer(tmp_path):
     model, optimizer = job()
     with model.blocks[0].up.register_full_backward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):

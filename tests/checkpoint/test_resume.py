@@ -271,6 +271,44 @@ def test_unusual_buffers_and_other_precisions(tmp_path):
     assert model.cache.shape == (1,)
 
 
+def test_a_computed_buffer_is_left_alone_and_a_counter_is_restored(tmp_path, caplog):
+    def make(base):
+        model = nn.Linear(2, 2)
+        model.register_buffer("angles", base ** torch.arange(3.0), persistent=False)
+        model.register_buffer("calls", torch.tensor(0), persistent=False)
+        return model
+
+    source, same, extended = make(2), make(2), make(10)
+    source.calls += 5
+    save(tmp_path, source)
+    load(tmp_path, same)
+    assert not caplog.text
+    load(tmp_path, extended)
+    assert (extended.angles.tolist(), extended.calls.item()) == ([1, 10, 100], 5)
+    assert "'angles'" in caplog.text
+
+
+@on_ranks(2)
+def test_a_buffer_that_training_changed_is_restored_whatever_it_started_as(tmp_path):
+    def make(rate):
+        model = nn.Linear(2, 2)
+        model.register_buffer("rates", torch.full((2,), rate), persistent=False)
+        model.register_buffer("average", torch.ones(2), persistent=False)
+        model.register_buffer("grown", torch.tensor([1.0, rate]), persistent=False)
+        return hsdp(model)
+
+    source, changed = make(0.5), make(0.0)
+    source.average = source.average * (2 + dist.get_rank())
+    source.grown *= 2
+    save(tmp_path, source)
+    load(tmp_path, changed)
+    assert torch.equal(changed.average, source.average)
+    assert (changed.rates.tolist(), changed.grown.tolist()) == ([0, 0], [1, 0])
+    source.average += 1
+    load(tmp_path, source)  # back to an earlier step
+    assert torch.equal(changed.average, source.average)
+
+
 @on_ranks(2)
 def test_a_mesh_saves_without_the_other_ranks(tmp_path, monkeypatch):
     monkeypatch.setattr("hsdp_runtime.checkpoint.claims._PATIENCE_SECONDS", 0.05)

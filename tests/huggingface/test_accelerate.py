@@ -15,7 +15,6 @@ from training import WIDTH, Net, data, gradients, loss_of, sgd, weights
 from training import Trainer as ByHand
 
 from hsdp_runtime import HSDPError, HSDPModule, build_optimizer, hsdp, stats
-from hsdp_runtime.integrations import requirements
 from hsdp_runtime.integrations.accelerate import HSDPAccelerator
 
 ROWS = torch.randn(72, WIDTH, generator=torch.Generator().manual_seed(0))
@@ -250,12 +249,3 @@ def test_refuses_what_it_cannot_do(tmp_path):
             accelerator.join_uneven_inputs([model])
 
     run_ranks(on_rank)
-
-
-def test_a_library_that_is_missing_or_too_old(monkeypatch):
-    monkeypatch.setitem(requirements._OLDEST, "accelerate", "1.1000")
-    monkeypatch.setitem(requirements._OLDEST, "not-installed", "1.0")
-    with pytest.raises(HSDPError, match=r"pip install 'accelerate>=1\.1000'"):
-        requirements.require("accelerate")
-    with pytest.raises(ImportError, match="none is installed"):
-        requirements.require("not-installed")

@@ -81,6 +81,50 @@ def test_lora_on_fused_experts(recompute, tmp_path):
     torch.testing.assert_close(end, reference.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["lora", "prompt", "add_adapter"])
+def test_weights_trained_beside_an_adapter_are_exported(name, tmp_path):
+    base, out, batch = tmp_path / "base", tmp_path / "adapter", LLAMA.batch(99)
+    LLAMA.write(base)
+
+    def build():
+        model = LLAMA.kind.from_pretrained(base)
+        if name == "add_adapter":
+            model.add_adapter(peft.LoraConfig(r=3, **QUERIES))
+            return model
+        return peft.get_peft_model(model, CONFIGS[name]()).eval()
+
+    def on_rank():
+        model = build()
+        for key, param in model.named_parameters():
+            if any(part in key for part in ("norm", "layers.0.mlp", "q_proj", "embed_tokens")):
+                param.requires_grad_()
+        train(hsdp(model), LLAMA, [dist.get_rank()])
+        save_pretrained(model, out)
+        logits = model(**batch).logits
+        if name == "lora":
+            load_pretrained(again := hsdp(build()), out)
+            assert torch.equal(again(**batch).logits, logits)
+        return logits
+
+    logits = run_ranks(on_rank)[0]
+    exported = peft.PeftModel.from_pretrained(LLAMA.kind.from_pretrained(base), out)
+    torch.testing.assert_close(exported(**batch).logits, logits, rtol=0, atol=2e-6)
+    if name != "prompt":
+        torch.testing.assert_close(LLAMA.kind.from_pretrained(out)(**batch).logits, logits, rtol=0, atol=2e-6)
+
+
+def test_running_statistics_beside_an_adapter_are_exported(tmp_path):
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+
+    model = peft.get_peft_model(build(), peft.LoraConfig(r=2, target_modules=["0"]))
+    model(x := torch.randn(8, 3))
+    save_pretrained(model, tmp_path)
+    assert torch.equal(peft.PeftModel.from_pretrained(build(), tmp_path)(x), model.eval()(x))
+
+
 def test_new_head_under_an_adapter(tmp_path):
     LLAMA.write(tmp_path)
 

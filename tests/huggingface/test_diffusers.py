@@ -108,6 +108,10 @@ def test_exports_an_adapter_as_diffusers_reads_it(tmp_path):
         model.add_adapter(peft.LoraConfig(r=3, lora_alpha=6, target_modules=["to_q", "to_v"]))
         load_pretrained(hsdp(model), tmp_path / "base")
         train(model, "qwen", [dist.get_rank()])
+        model.proj_out.bias.requires_grad_(True)
+        with pytest.raises(HSDPError, match=r"'proj_out\.bias' is trained"):
+            save_pretrained(model, tmp_path / "lora")
+        model.proj_out.bias.requires_grad_(False)
         save_pretrained(model, tmp_path / "lora")
         return full_state_dict(model)
 

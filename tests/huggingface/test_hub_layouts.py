@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from architectures import ARCHITECTURES, LLAMA, TEXT, Architecture
+from architectures import ARCHITECTURES, LLAMA, TEXT, Architecture, train, with_lora
 from ranks import run_ranks
 from test_pretrained import loaded, rewrite
 
-from hsdp_runtime import HSDPError
+from hsdp_runtime import HSDPError, full_state_dict, hsdp, load_pretrained, save_pretrained
 
 BERT = Architecture(hf.BertForPreTraining, TEXT)
 SPEECH = Architecture(hf.Wav2Vec2ForCTC, ARCHITECTURES["wav2vec2"].settings)
@@ -47,6 +47,54 @@ def test_an_optional_tensor_is_initialised(tmp_path):
     assert drawn.min() >= 0 and drawn.max() < 1 and drawn.std() > 0.1
     del expected[optional]
     torch.testing.assert_close(state, expected, rtol=0, atol=0)
+
+
+def write_with_a_separate_head(architecture, folder, rows=slice(None)):
+    """As in google/flan-t5-small, whose config cannot say so in transformers 5."""
+    head = architecture.write(folder).lm_head.weight.detach().clone()
+    head[rows] += 0.1
+    rewrite(folder, lambda state: state | {"lm_head.weight": head})
+    reference = architecture.kind.from_pretrained(folder)
+    reference.lm_head.weight = torch.nn.Parameter(head)  # transformers 4 follows the config
+    return reference
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "options"),
+    [("t5", slice(None), {}), ("llama", -1, {"shard_level": 1, "activation_checkpoint": "full"})],
+)
+def test_a_head_that_the_file_keeps_apart_is_untied(tmp_path, name, rows, options):
+    architecture = ARCHITECTURES[name]
+    reference = write_with_a_separate_head(architecture, tmp_path / "in", rows)
+
+    def on_rank():
+        model = hsdp(architecture.build("meta"), **options).eval()
+        load_pretrained(model, tmp_path / "in")
+        train(model, architecture, [dist.get_rank()])
+        save_pretrained(model, tmp_path / "out")
+        return full_state_dict(model), loaded(architecture.build("meta"), tmp_path / "out")
+
+    trained, again = run_ranks(on_rank)[0]
+    train(reference, architecture, [0, 1])
+    torch.testing.assert_close(trained, reference.state_dict())
+    torch.testing.assert_close(again, trained, rtol=0, atol=0)
+
+
+def test_untying_under_an_adapter_and_after_an_optimizer(tmp_path):
+    reference, batch = write_with_a_separate_head(LLAMA, tmp_path), LLAMA.batch(0)
+
+    def on_rank():
+        for shard in (hsdp, lambda model: model):
+            model = shard(with_lora(LLAMA.build("meta"), modules_to_save=["lm_head"]))
+            load_pretrained(model, tmp_path)
+            torch.testing.assert_close(model(**batch).logits, reference(**batch).logits)
+        model = hsdp(LLAMA.build("meta"))
+        optimizer = torch.optim.SGD(model.parameters())
+        with pytest.raises(HSDPError, match="Build the optimizer after load_pretrained"):
+            load_pretrained(model, tmp_path)
+        assert len(list(model.parameters())) == len(optimizer.param_groups[0]["params"])
+
+    run_ranks(on_rank)
 
 
 def test_wrong_and_incomplete_checkpoints_stay_errors(tmp_path):

@@ -116,7 +116,7 @@ def test_to_empty_leaves_nothing_unwritten_unnoticed():
     with pytest.raises(HSDPError, match=r"'0.bias' was built on the meta device"):
         model(x)
     nn.init.zeros_(model[0].bias)
-    with pytest.raises(HSDPError, match=r"buffer '1.angles'"):
+    with pytest.raises(HSDPError, match=r"'1\.angles' was built"):
         model(x)
     model[1].angles.copy_(torch.arange(6))
     assert model(x).tolist() == [0, 6, 12, 18, 24, 30]
@@ -127,7 +127,7 @@ def test_to_empty_leaves_nothing_unwritten_unnoticed():
 @on_ranks()
 def test_a_meta_buffer_alone_stops_the_model():
     model = hsdp(nn.Sequential(nn.Linear(6, 6), blank(Table)))
-    with pytest.raises(HSDPError, match=r"buffer '1.angles'"):
+    with pytest.raises(HSDPError, match=r"'1\.angles' was built"):
         model(torch.ones(6))
 
 

@@ -1,13 +1,14 @@
 """Checkpoints that differ from the model, damaged ones, and exports."""
 
 import json
+import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from architectures import ARCHITECTURES, CLASSIFIER, LLAMA
-from ranks import run_ranks
+from architectures import ARCHITECTURES, CLASSIFIER, LLAMA, Architecture
+from ranks import run_ranks, vanish
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -19,9 +20,14 @@ from hsdp_runtime import (
     full_state_dict,
     hsdp,
     init_weights,
+    load,
     load_pretrained,
+    save,
     save_pretrained,
 )
+from hsdp_runtime.checkpoint import export
+from hsdp_runtime.huggingface import weight_files
+from hsdp_runtime.init import copies
 
 NORM = "model.norm.weight"
 
@@ -86,9 +92,6 @@ def test_bad_checkpoints_change_nothing(tmp_path):
         r"is torch.float32 \[3\]": lambda state: state | {NORM: torch.ones(3)},
         "is torch.int8": lambda state: state | {NORM: state[NORM].to(torch.int8)},
         "twice": lambda state: state | {"norm.weight": state[NORM].clone()},
-        "tied in the model but differ": lambda state: (
-            state | {"lm_head.weight": state["model.embed_tokens.weight"].index_fill(0, torch.tensor(66), 1)}
-        ),
     }
     cases = {}
     for index, (message, change) in enumerate(changes.items()):
@@ -114,13 +117,60 @@ def test_bad_checkpoints_change_nothing(tmp_path):
     run_ranks(on_rank)
 
 
+def test_tied_weights_of_a_plain_module_must_be_equal_in_the_file(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    model[1].weight = model[0].weight
+    with pytest.raises(HSDPError, match="tied in the model but differ"):
+        load_pretrained(model, tmp_path)
+
+
+def test_hosts_with_different_copies_are_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(copies, "_BLOCK_BYTES", 1000)
+    expected = LLAMA.write(tmp_path / "first").state_dict()
+    for name in ("same", "older"):
+        shutil.copytree(tmp_path / "first", tmp_path / name)
+    data = bytearray((tmp_path / "older/model.safetensors").read_bytes())
+    data[len(data) // 2] ^= 1
+    (tmp_path / "older/model.safetensors").write_bytes(data)
+
+    def on_rank():
+        rank = dist.get_rank()
+        with pytest.raises(HSDPError, match=r"on rank 1: .*older' differ from those that rank 0 found"):
+            loaded(LLAMA.build("meta"), tmp_path / ("older" if rank else "first"))
+        state = loaded(LLAMA.build("meta"), tmp_path / ("same" if rank else "first"))
+        copies.sha256_of = None  # one shared copy is not read for this
+        loaded(LLAMA.build("meta"), tmp_path / "first")
+        return state
+
+    torch.testing.assert_close(run_ranks(on_rank, 3)[0], expected, rtol=0, atol=0)
+
+
+def test_a_file_is_not_opened_again_for_each_tensor(tmp_path, mocker):
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(50)))
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    opened = mocker.patch.object(weight_files, "safe_open", wraps=weight_files.safe_open)
+    load_pretrained(model, tmp_path)
+    assert opened.call_count <= 2
+
+
+@pytest.mark.parametrize("release", ["4.56.2", "5.0.0"])
+def test_an_untested_transformers_is_refused_in_one_line(tmp_path, mocker, release):
+    LLAMA.write(tmp_path)
+    mocker.patch("hsdp_runtime.requirements.version", return_value=release)
+    with pytest.raises(
+        HSDPError, match=rf"^.* but {release} is installed. Run: pip install 'transformers>=.*$"
+    ):
+        load_pretrained(LLAMA.build("meta"), tmp_path)
+
+
 def test_a_missing_expert(tmp_path):
     mixtral = ARCHITECTURES["mixtral"]
     mixtral.write(tmp_path)
     rewrite(tmp_path, lambda state: {key: value for key, value in state.items() if "experts.4.w1" not in key})
 
     def on_rank():
-        with pytest.raises(HSDPError, match="gate_up_proj' cannot be put together"):
+        with pytest.raises(HSDPError, match=r"gate_up_proj' cannot be put together|lacks .*experts\.4\.w1"):
             loaded(mixtral.build("meta"), tmp_path)
 
     run_ranks(on_rank)
@@ -147,20 +197,23 @@ def test_loading_into_a_model_in_use(tmp_path):
     torch.testing.assert_close(state, reference.bfloat16().state_dict(), rtol=0, atol=0)
 
 
-def test_generation_settings_travel_along(tmp_path):
+@pytest.mark.parametrize("recompute", ["off", "full"])
+def test_generation_settings_travel_along(tmp_path, recompute):
     reference = LLAMA.write(tmp_path / "in")
     reference.generation_config.update(repetition_penalty=1.5, max_new_tokens=4)
     reference.save_pretrained(tmp_path / "in")
     prompt = LLAMA.batch(0)["input_ids"]
 
     def on_rank():
-        model = hsdp(LLAMA.build("meta")).eval()
+        model = hsdp(LLAMA.build("meta"), activation_checkpoint=recompute).eval()
         load_pretrained(model, tmp_path / "in")
         assert torch.equal(model.generate(prompt), reference.generate(prompt))
         save_pretrained(model, tmp_path / "out")
+        assert model.config.use_cache == (recompute == "off")
 
     run_ranks(on_rank)
     assert json.loads((tmp_path / "out/generation_config.json").read_text())["repetition_penalty"] == 1.5
+    assert json.loads((tmp_path / "out/config.json").read_text())["use_cache"] is True
 
 
 def test_export_replaces_an_earlier_one_only_when_complete(tmp_path):
@@ -183,6 +236,46 @@ def test_export_replaces_an_earlier_one_only_when_complete(tmp_path):
         model.generation_config.temperature = None
         save_pretrained(model, tmp_path)
         assert sorted(files()) == ["config.json", "generation_config.json", "model.safetensors"]
+
+    run_ranks(on_rank)
+
+
+def test_export_removes_only_what_it_replaces(tmp_path):
+    LLAMA.write(tmp_path, max_shard_size="4KB")
+    (tmp_path / ".partial-download").mkdir()
+    others = ["diffusion_pytorch_model.safetensors", "model.fp16.safetensors", "model-1-of-99.safetensors"]
+    for name in (*others, ".partial-download/data"):
+        (tmp_path / name).write_text("theirs")
+    save_pretrained(LLAMA.build(), tmp_path)
+    assert {path.name for path in tmp_path.glob("*model*")} == {*others, "model.safetensors"}
+    assert (tmp_path / ".partial-download/data").exists()
+
+
+def test_what_a_killed_export_left_is_cleared_by_the_next(tmp_path):
+    def killed():
+        export.publish = lambda *_: vanish()
+        save_pretrained(nn.Linear(2, 2), tmp_path)
+
+    run_ranks(killed, 1)
+    assert list(tmp_path.glob(".*/*/model.safetensors"))
+    save_pretrained(nn.Linear(2, 2), tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_load_keeps_the_rotary_table_of_a_new_base(tmp_path, device):
+    def build(theta, device="cpu"):
+        return Architecture(LLAMA.kind, LLAMA.settings | {"rope_theta": theta}).build(device)
+
+    short, expected, batch = build(1e2), build(1e6), LLAMA.batch(0)
+    expected.load_state_dict(short.state_dict())
+    assert not torch.equal(short.model.rotary_emb.inv_freq, expected.model.rotary_emb.inv_freq)
+    save(tmp_path, short)
+
+    def on_rank():
+        load(tmp_path, model := hsdp(build(1e6, device)))
+        assert torch.equal(model.model.rotary_emb.inv_freq, expected.model.rotary_emb.inv_freq)
+        torch.testing.assert_close(model(**batch).logits, expected(**batch).logits)
 
     run_ranks(on_rank)
 

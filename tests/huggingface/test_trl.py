@@ -36,9 +36,12 @@ def write_model(folder, architecture=LLAMA):
     numbers = {word: index for index, word in enumerate(WORDS)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, unk_token="<s>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>").save_pretrained(
-        folder
-    )
+    settings = {
+        "pad_token": "<pad>",
+        "eos_token": "</s>",
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    hf.PreTrainedTokenizerFast(tokenizer_object=words, **settings).save_pretrained(folder)
     return str(folder)
 
 
@@ -93,6 +96,7 @@ def averaging_by_hand(kind):
 def make(method, model, folder, sharding=None, lora=False, rewards=reward, **options):
     """`sharding` is None for DDP."""
     as_if_launched()
+    torch.manual_seed(0)  # some releases make an adapter or a new head before they set the seed
     kind, config, columns = METHODS[method]
     settings = {
         "use_cpu": rank_device() == "cpu",
@@ -104,6 +108,7 @@ def make(method, model, folder, sharding=None, lora=False, rewards=reward, **opt
         "per_device_train_batch_size": 2,
         "per_device_eval_batch_size": 2,
         "gradient_accumulation_steps": 2,
+        "gradient_checkpointing_kwargs": {"use_reentrant": False},
         "logging_steps": 1,
         "save_steps": 2,
         "eval_strategy": "steps",
@@ -304,7 +309,6 @@ def test_a_reward_model_is_sharded(base, tmp_path):
 @pytest.mark.parametrize("method", ["rloo", "reward"])
 def test_other_trainers_match_ddp(base, tmp_path, method):
     def run(sharding):
-        torch.manual_seed(0)  # for the reward model's new head
         trainer = make(method, base, tmp_path, sharding, max_steps=2)
         trainer.train()
         return logged(trainer)

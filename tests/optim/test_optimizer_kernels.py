@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from optim_support import EXACT, Net, assert_same_weights, batch, local_state, whole
@@ -9,7 +10,7 @@ from ranks import on_ranks, run_ranks
 from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hsdp_runtime import OptimizerSwapConfig, build_optimizer, hsdp, load, save
+from hsdp_runtime import HSDPError, OptimizerSwapConfig, build_optimizer, hsdp, load, save
 
 
 class FusedUpdates(TorchDispatchMode):
@@ -181,3 +182,14 @@ def test_grad_scaler_unscales_and_skips_around_the_fused_kernel():
         optimizer.zero_grad()
     train(plain, optim.AdamW(plain.parameters(), eps=1e-3), (0, 2), "cpu")
     torch.testing.assert_close([whole(param).cpu() for param in model.parameters()], list(plain.parameters()))
+
+
+@on_ranks(2)
+def test_the_fused_optimizers_of_torch_npu_are_refused_by_name():
+    kind = type("Mine", (type("NpuFusedAdamW", (torch.optim.AdamW,), {}),), {})
+    model = hsdp(nn.Linear(2, 2))
+    with pytest.raises(HSDPError, match="Mine moves the storage"):
+        build_optimizer(model, kind)
+    with pytest.raises(HSDPError, match=r"Mine moves the storage.*torch\.optim\.AdamW"):
+        kind(model.parameters()).step()
+    kind(nn.Linear(2, 2).parameters()).step()  # an unsharded model may use one

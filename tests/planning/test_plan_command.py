@@ -1,6 +1,7 @@
 """`python -m hsdp_runtime plan`."""
 
 import json
+import resource
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from planning_models import on_virtual_npu
 import hsdp_runtime
 from hsdp_runtime import Config
 from hsdp_runtime.__main__ import main
+from hsdp_runtime.planning import limits
 from hsdp_runtime.planning.settings import Settings
+from hsdp_runtime.planning.workload import load_workload
 
 HERE = Path(__file__).parent
 SMALL = {"model_type": "llama", "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
@@ -157,7 +160,14 @@ def test_the_code_and_the_file_give_the_options_that_were_estimated(settings, tm
         ({"hidden_size": 8}, "", 'no "model_type"'),
         ({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}, "", "no remote code"),
         ({"model_type": "resnet"}, "", "takes language models"),
-        (TINY | {"num_hidden_layers": 10**9}, "", "at most 1000"),
+        (TINY | {"num_hidden_layers": -1}, "", "num_hidden_layers = -1, which must be positive"),
+        (TINY | {"num_hidden_layers": 0}, "", "leaves 'model' without layers"),
+        ({"model_type": "t5", "num_decoder_layers": -1}, "", "leaves 'decoder' without layers"),
+        ({"model_type": "gpt2", "n_layer": -1}, "", "n_layer = -1"),
+        ({"model_type": "llava", "text_config": {"num_hidden_layers": -1}}, "", "num_hidden_layers = -1"),
+        (TINY | {"vocab_size": 10**12}, "", "parameters, and plan takes"),
+        (Path("no/such\x1b[2J\x9b.json"), "", r"no/such\x1b[2J\x9b.json"),
+        (TINY, "--\x1b[2J", r"--\x1b[2J"),
         (TINY | {"hidden_size": "wide"}, "", "hidden_size"),
         ({"model_type": "gpt2", "n_layer": 1}, "--seq-len 4096", "only 1024 positions"),
     ],
@@ -165,3 +175,33 @@ def test_the_code_and_the_file_give_the_options_that_were_estimated(settings, tm
 def test_bad_input_gets_one_line(plan, model, options, message):
     status, output, error = plan(model, options)
     assert (status, output, error.count("\n")) == (2, "", 1) and message in error
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        TINY | {"num_hidden_layers": 10**9},
+        {"model_type": "gpt_neo", "attention_types": [[["global", "local"], 10**9]]},
+        {"model_type": "albert", "num_hidden_groups": 10**6},
+        {"model_type": "albert", "num_hidden_layers": 10**6},  # one layer, which runs that often
+        {"model_type": "qwen3_next", "num_hidden_layers": 10**9},
+    ],
+)
+def test_a_config_that_asks_for_endless_work_is_refused(plan, model, monkeypatch):
+    monkeypatch.setattr(limits, "_MOST_LINES", 500_000)
+    monkeypatch.setattr(limits, "_MOST_CALLS", 20)
+    status, output, error = plan(model, "--seq-len 16")
+    assert (status, output) == (2, "") and "Check the counts" in error
+
+
+def test_the_limit_on_memory_ends_with_its_block():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    with pytest.raises(hsdp_runtime.HSDPError, match="Check the counts"), limits.limited_building():
+        [0] * 10**9
+    assert resource.getrlimit(resource.RLIMIT_AS) == before
+
+
+@pytest.mark.slow
+def test_a_thousand_layers_are_within_the_limit(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TINY | {"num_hidden_layers": 1000, "pad_token_id": -1}))
+    assert load_workload(str(tmp_path), None, 1, 1).parameters > 10**10
