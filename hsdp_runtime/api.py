@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection, Iterable
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .binding.calls import wrap_calls, wrapper_of
 from .binding.install import broadcast_buffers, ignore_parameter, install_parameter, retire, successor_of
 from .binding.module import HSDPModule, check_names_are_free, sharded_class
-from .binding.weights import UnitBinding
+from .binding.weights import UnitBinding, binding_of
 from .comm.accelerator import BufferPool
 from .comm.mesh import Topology, default_mesh
 from .compat.dtensor_subclass import honour_dispatch
@@ -28,9 +28,9 @@ from .params.param import ShardedParam, find_sharded, local_part
 from .plan import Plan, UnitPlan
 from .recompute import ActivationCheckpointConfig, plan_checkpointing
 from .scheduler.coordinator import coordinator_of
-from .scheduler.residency import Unit
 from .scheduler.runtime import Runtime
 from .scheduler.scheduler import HSDPScheduler
+from .scheduler.unit import Unit
 from .selection import ParamMeshes, Units
 from .sizes import parse_bytes
 from .tensor.sharded import ShardedTensor
@@ -54,6 +54,7 @@ def hsdp(
     grad_scale: float = 1.0,
     cpu_offload: bool = False,
     keep_gathered: int | float | str = 0,
+    shard_over_replicas: bool = False,
 ) -> HSDPModule:
     """Shard `module` over `mesh`, in place, and return it. Call it on every rank of the mesh.
 
@@ -72,6 +73,7 @@ def hsdp(
             grad_scale,
             cpu_offload,
             parse_bytes(keep_gathered, "keep_gathered", allow_zero=True),
+            shard_over_replicas,
         )
         plan = Plan(module, units, ignored_params, param_meshes, topology, options)
         check_names_are_free(module)
@@ -137,6 +139,9 @@ def _shard(
     for module, name in plan.names.items():
         if (wrapper := wrapper_of(module)) and wrapper.is_member:
             earlier.setdefault(wrapper.binding.scheduler, []).append(name)
+    for name, each in plan.model.named_parameters() if earlier else ():
+        if sharded := find_sharded(each):
+            sharded.rename(name)
     all_ranks = ranks_of(topology.mesh)
     for scheduler, names in earlier.items():
         scheduler.move_to(runtime, "+".join(names))
@@ -145,7 +150,10 @@ def _shard(
                 param.wider_topology = topology
     planned_params = (param for unit in plan.units for param in unit.params)
     runtime.pool.pinned.expect(
-        sum(local_part(param.stored).nbytes // meshes[param.mesh].shard.size for param in planned_params)
+        sum(
+            local_part(param.stored).nbytes // (mesh.size if options.shard_over_replicas else mesh.shard.size)
+            for param, mesh in ((param, meshes[param.mesh]) for param in planned_params)
+        )
     )
     bindings: dict[UnitPlan, UnitBinding] = {}
     for planned in plan.units:
@@ -157,14 +165,23 @@ def _shard(
                 meshes[each.mesh],
                 topology,
                 each.param_dtype(options),
-                options.cpu_offload,
+                options,
                 each.name not in on_meta,
             ): each
             for each in planned.params
         }
         coordinator.units_made += 1
-        traits, number = plan.traits(planned), coordinator.units_made
-        unit = Unit(planned.name, number, in_group_order(params), traits, options, coordinator, runtime.pool)
+        number, policy = coordinator.units_made, plan.policy(planned)
+        unit = Unit(
+            planned.name,
+            number,
+            in_group_order(params),
+            planned.structure,
+            options,
+            policy,
+            coordinator,
+            runtime.pool,
+        )
         unit.is_root, planned.params = not bindings, []  # each unit's originals go before the next is moved
         binding = bindings[planned] = UnitBinding(HSDPScheduler(unit, runtime), topology)
         for param in unit.params:
@@ -175,9 +192,10 @@ def _shard(
             wrap_calls(binding, module, module in planned.members)
     runtime.pool.pinned.expect(0)
     for tied in plan.tied_to_earlier:
-        sharded: Any = find_sharded(tied.original) or successor_of(tied.original)
+        sharded = find_sharded(tied.original) or successor_of(tied.original)
+        assert sharded is not None
         for module, name in tied.holders:
-            install_parameter(sharded.scheduler().binding(), sharded, module, name)
+            install_parameter(binding_of(sharded), sharded, module, name)
     owners = {module: (plan.names[module], bindings[chain[-1]]) for module, chain in plan.chains.items()}
     for ignored in plan.ignored:
         ignore_parameter(ignored.original, ignored.holders, owners, ignored.name in plan.marked_for_ddp)

@@ -12,14 +12,16 @@ from .binding.install import SUCCESSOR, is_marked_for_ddp, successor_of, table_o
 from .binding.module import HSDPModule, unsharded
 from .comm.mesh import Topology
 from .compat.modules import CALL
-from .params.layout import layout_for
 from .params.param import ShardedParam, find_sharded, local_part
 from .params.uninitialised import lacks_values, poison, with_values
 from .params.unsharded import UnshardedParameter
+from .params.weights import Residency
+from .routes.layout import layout_for
 from .scheduler.coordinator import coordinator_of
-from .scheduler.residency import Residency, Unit
 from .scheduler.runtime import Runtime
-from .scheduler.scheduler import HSDPScheduler
+from .scheduler.scheduler import HSDPScheduler, scheduler_of
+from .scheduler.step import State
+from .scheduler.unit import Unit
 from .tensor.placement import box_of, cuts_of, part_of
 from .tensor.sharded import ShardedTensor, check_owner
 
@@ -70,7 +72,7 @@ def name_before_sharding(param: torch.Tensor) -> str | None:
 
 def is_unsharded(model: nn.Module) -> bool:
     """Whether the code runs inside the model's `unsharded()`."""
-    return any(unit.residency is Residency.FULL_PRECISION for unit in units_in(model))
+    return any(unit.weights.residency is Residency.FULL_PRECISION for unit in units_in(model))
 
 
 def unshard(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
@@ -83,8 +85,7 @@ def uninitialised_tensors(model: nn.Module) -> list[torch.Tensor]:
     found = []
     for binding in bindings_in(model):
         unit = binding.scheduler.unit
-        if unit.notice_edits():  # an edit is reported only once, so the scheduler would miss it
-            binding.scheduler.runtime.residency.invalidate()
+        unit.weights.epochs()  # so that it knows which parameters have been written
         found += [param.param for param in unit.params if param.uninitialised]
         found += [tensor for tensor, _ in binding.uninitialised_tensors()]
     return found
@@ -109,7 +110,7 @@ def leave_unit(module: nn.Module, name: str = "weight") -> Unit:
 
 def join_model_of(param: ShardedParam, module: nn.Module, name: str) -> None:
     """Make `module`, which was sharded by itself, the unit `name` of the model that has `param`."""
-    scheduler = param.scheduler()
+    scheduler = scheduler_of(param)
     assert scheduler is not None
     for binding in bindings_in(module):
         binding.scheduler.move_to(scheduler.runtime, name)
@@ -118,11 +119,11 @@ def join_model_of(param: ShardedParam, module: nn.Module, name: str) -> None:
 def full_tensors(params: Iterable[ShardedParam]) -> Iterator[tuple[ShardedParam, torch.Tensor]]:
     """The whole value of each parameter, gathered one unit at a time. A collective."""
     wanted = dict.fromkeys(params)
-    for scheduler in dict.fromkeys(param.scheduler() for param in wanted):
+    for scheduler in dict.fromkeys(map(scheduler_of, wanted)):
         assert scheduler is not None
         unit = scheduler.unit
         for param, weight in zip(
-            unit.params, unit.weights(unit.gather_full_precision(), as_stored=True), strict=True
+            unit.params, unit.weights.views(unit.weights.gather_full_precision(), as_stored=True), strict=True
         ):
             if param in wanted:
                 parallel = param.as_parallel(weight)
@@ -130,10 +131,8 @@ def full_tensors(params: Iterable[ShardedParam]) -> Iterator[tuple[ShardedParam,
 
 
 def _schedulers(params: Iterable[torch.Tensor]) -> list[HSDPScheduler]:
-    links = dict.fromkeys(
-        sharded.scheduler for param in params if (sharded := find_sharded(as_parameter(param)))
-    )
-    return [scheduler for link in links if (scheduler := link())]
+    found = {each.scheduler: each for param in params if (each := find_sharded(as_parameter(param)))}
+    return [scheduler for each in found.values() if (scheduler := scheduler_of(each))]
 
 
 def meet(params: Iterable[torch.Tensor], action: str) -> list[Runtime]:
@@ -142,7 +141,7 @@ def meet(params: Iterable[torch.Tensor], action: str) -> list[Runtime]:
     for coordinator in dict.fromkeys(scheduler.runtime.coordinator for scheduler in schedulers):
         coordinator.mode.meet(f"calling {action}")
     for scheduler in schedulers:
-        scheduler.unit.edits.require_none_lost()
+        scheduler.require_no_lost_write()
     return list(dict.fromkeys(scheduler.runtime for scheduler in schedulers))
 
 
@@ -167,21 +166,22 @@ def begin_step(params: Iterable[torch.Tensor]) -> None:
     """An optimizer is about to step, on every rank, so its writes need not wait for the others one by one."""
     for runtime in meet(params, "optimizer.step()"):
         runtime.require_final_gradients("optimizer.step()")
-        runtime.coordinator.mode.is_stepping = True
+        runtime.step.enter(State.STEPPING)
 
 
-def weights_changed(params: Iterable[torch.Tensor]) -> None:
+def weights_changed(params: Iterable[torch.Tensor], frozen_too: bool = True) -> None:
     """Call on every rank after writing shards through their local tensors, and after an optimizer's step."""
     sharded = [param for param in params if isinstance(param, ShardedTensor)]
     for param in sharded:
-        param.origin.written = True
-        if not param.origin.stamp[1]:  # no operator has counted the write
-            param.origin.note_change()
+        if frozen_too or param.requires_grad or param.grad is not None:
+            param.origin.epoch.value += 1
+            if not param.origin.stamp[1]:  # no operator has counted the write
+                param.origin.note_change()
     schedulers = _schedulers(sharded)
     for runtime in dict.fromkeys(scheduler.runtime for scheduler in schedulers):
-        runtime.coordinator.mode.is_stepping = False
+        runtime.step.leave(State.STEPPING)
         runtime.residency.refresh()
         runtime.called_directly.clear()
     for scheduler in schedulers:  # now, while the device is busy with the step, and not before a gather
-        scheduler.unit.notice_edits()
+        scheduler.unit.weights.epochs()
         scheduler.runtime.refresh_views(scheduler.unit)

@@ -32,6 +32,17 @@ def parse_shard_level(value: Any) -> ShardLevel:
     raise HSDPError(f'shard_level must be 1, 2, 3, "level1" to "level3" or a ShardLevel, not {value!r}.')
 
 
+@dataclass
+class Policy:
+    """A unit's settings that may change between steps, on all ranks alike. `Options` gives the first ones."""
+
+    reshards_after_forward: bool
+    #: False at level 1, where the gradients inside `no_sync()` are added up unsharded.
+    reduces_each_backward: bool
+    prefetch: int
+    grad_scale: float
+
+
 @dataclass(frozen=True)
 class Options:
     level: ShardLevel
@@ -46,6 +57,7 @@ class Options:
     cpu_offload: bool
     #: In bytes.
     keep_gathered: int
+    shard_over_replicas: bool
 
     def __post_init__(self) -> None:
         for name in ("param_dtype", "reduce_dtype"):
@@ -53,7 +65,7 @@ class Options:
             valid = value is None or (isinstance(value, torch.dtype) and value in _FLOATS)
             self._require(name, valid, f"None or one of {', '.join(map(str, _FLOATS))}")
         self._require("cast_inputs", isinstance(self.cast_inputs, bool | None), "None, True or False")
-        for name in ("comm_async", "cpu_offload"):
+        for name in ("comm_async", "cpu_offload", "shard_over_replicas"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         names = [self.uncast_inputs] if isinstance(self.uncast_inputs, str) else self.uncast_inputs
         are_names = isinstance(names, Collection) and all(isinstance(name, str) for name in names)

@@ -18,12 +18,12 @@ from .compat.modules import buffer_table, child_table, parameter_table
 from .compat.subclasses import is_wrapper
 from .errors import HSDPError
 from .huggingface.precision import kept_in_fp32
-from .options import Options, ShardLevel
+from .options import Options, Policy, ShardLevel
 from .params.checks import encoding_for, find_problem
 from .params.encoding import PLAIN, Encoding
 from .params.format import compute_dtype
 from .params.param import find_sharded, local_part
-from .scheduler.residency import Traits
+from .scheduler.unit import Structure
 from .selection import Members, choose_meshes, choose_units
 
 
@@ -69,6 +69,10 @@ class UnitPlan:
     def is_embedding(self) -> bool:
         return len(self.params) == 1 and all(isinstance(member, nn.Embedding) for member in self.members)
 
+    @property
+    def structure(self) -> Structure:
+        return Structure(len(self.members), self.holds_units, not self.is_embedding)
+
 
 #: Units that lie inside one another, outermost first.
 Chain = tuple[UnitPlan, ...]
@@ -85,8 +89,14 @@ class Plan:
                 f"This {type(model).__name__} is already sharded, by itself or as part of a parent. "
                 "Call hsdp() once for each module, children first."
             )
+        if options.shard_over_replicas and topology.mesh.ndim == 1:
+            raise HSDPError(
+                "shard_over_replicas needs a mesh with two dimensions, such as init_device_mesh("
+                f'"{topology.device.type}", (nodes, 8), mesh_dim_names=("replicate", "shard")). '
+                "A mesh with one dimension already shards over all its ranks."
+            )
         self.names = {module: name for name, module in model.named_modules()}
-        self._options, self._topology = options, topology
+        self.model, self._options, self._topology = model, options, topology
         self.units = [UnitPlan(type(model).__name__, (model,))] + [
             UnitPlan("+".join(self.names[member] for member in members), members)
             for members in choose_units(model, units, self.names)
@@ -172,8 +182,14 @@ class Plan:
                 left -= size
         return kept
 
-    def traits(self, unit: UnitPlan) -> Traits:
-        return Traits(len(unit.members), unit.holds_units, unit not in self._kept, not unit.is_embedding)
+    def policy(self, unit: UnitPlan) -> Policy:
+        options = self._options
+        return Policy(
+            unit not in self._kept,
+            options.level != ShardLevel.SHARD_OPT,
+            options.prefetch,
+            options.grad_scale,
+        )
 
     def describe(self) -> dict[str, str]:
         """What must be equal on all ranks, in words fit for an error."""

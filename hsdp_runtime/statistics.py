@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .comm.collectives import ALL_REDUCE, GATHER, REDUCE_SCATTER, Traffic
+from .comm.collectives import GATHER, REDUCE_SCATTER, REPLICA_KINDS, SHARD_KINDS, Traffic
 from .errors import HSDPError
 from .model import units_in
 from .recompute import LayerStats, layer_stats
@@ -92,9 +92,9 @@ def _unit_stats(traffic: Traffic) -> UnitStats:
     return UnitStats(
         gathers=traffic.counts[GATHER],
         reductions=traffic.counts[REDUCE_SCATTER],
-        all_reduces=traffic.counts[ALL_REDUCE],
-        shard_bytes=traffic.bytes[GATHER] + traffic.bytes[REDUCE_SCATTER],
-        replicate_bytes=traffic.bytes[ALL_REDUCE],
+        all_reduces=sum(traffic.counts[kind] for kind in REPLICA_KINDS),
+        shard_bytes=sum(traffic.bytes[kind] for kind in SHARD_KINDS),
+        replicate_bytes=sum(traffic.bytes[kind] for kind in REPLICA_KINDS),
         wait_seconds=traffic.wait_seconds,
         peak_resident_bytes=traffic.peak_resident_bytes,
     )

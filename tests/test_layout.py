@@ -14,9 +14,10 @@ LAYERS = [
     "compat sizes options patterns requirements",
     "host discovery first_buffers huggingface",
     "comm",
-    "tensor",
+    "tensor routes",
     "params recompute",
     "scheduler",
+    "join",
     "binding",
     "model selection",
     "plan optim statistics",
@@ -25,7 +26,7 @@ LAYERS = [
     "integrations check planning",
     "__main__ __init__",
 ]
-CORE = {"tensor", "params", "scheduler", "binding"}
+CORE = {"tensor", "routes", "params", "scheduler", "join", "binding"}
 FEATURES = {"optim", "checkpoint", "init", "integrations", "huggingface", "recompute", "config", "check"}
 FEATURES |= {"planning"}
 

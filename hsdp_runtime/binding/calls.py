@@ -23,8 +23,8 @@ from ..compat.modules import (
     without_compile_wrapper,
 )
 from ..scheduler.backward import Call
-from ..scheduler.residency import Unit
 from ..scheduler.scheduler import HSDPScheduler
+from ..scheduler.unit import Unit
 from .inputs import InputCast, has_other_floats, tensors_in
 from .precision import CAST_AT_USE
 from .weights import StructureWatch, UnitBinding, WeakModule

@@ -12,7 +12,7 @@ from ..compat.modules import CONVERT, buffer_table, parameter_table, set_paramet
 from ..compat.subclasses import is_wrapper, take_apart
 from ..errors import HSDPError
 from ..params.encoding import PLAIN
-from ..params.param import Link, ShardedParam
+from ..params.param import ParamRef, ShardedParam
 from ..params.uninitialised import with_values
 from ..tensor.sharded import check_owner
 from .convert import Converter
@@ -102,7 +102,7 @@ def _check_loaded_state(
 
 def retire(original: torch.Tensor, sharded: ShardedParam) -> None:
     """Mark a parameter that `hsdp()` replaced, for whoever still holds it."""
-    setattr(original, SUCCESSOR, Link(sharded))
+    setattr(original, SUCCESSOR, ParamRef(sharded))
     if original.requires_grad and original.is_leaf:
         torch.utils.hooks.unserializable_hook(hook := partial(_refuse_gradient, sharded.name))
         original.register_hook(hook)

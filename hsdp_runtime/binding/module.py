@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 from ..compat.accelerate import RefusesPreparation
 from ..compat.modules import buffer_table, parameter_table
 from ..errors import HSDPError
+from ..join.joined import joined
 from ..params.param import local_part
 from ..params.uninitialised import poison, with_values
-from ..scheduler.join import joined
 from ..scheduler.runtime import Runtime
 from ..scheduler.unsharded import in_full_precision
 from .calls import bindings_in, wrap_method
@@ -40,13 +40,13 @@ class HSDPModule(nn.Module):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Accumulate gradients without finishing them. The next backward outside the block does that."""
-        before = {runtime: runtime.residency.sync for runtime in _runtimes(self)}
+        before = {runtime: runtime.step.sync for runtime in _runtimes(self)}
         self.set_requires_grad_sync(False)
         try:
             yield
         finally:
             for runtime, sync in before.items():
-                runtime.residency.sync = sync
+                runtime.step.sync = sync
 
     def set_requires_grad_sync(self, flag: bool) -> None:
         """`no_sync()` as a switch. What counts is its position when backward runs."""
@@ -80,8 +80,7 @@ class HSDPModule(nn.Module):
         if device is not None and torch.device(device).type not in (home.type, "cpu"):
             raise HSDPError(f"This model is sharded on {home} and cannot move to {device}.")
         for scheduler in schedulers:
-            if scheduler.unit.notice_edits():
-                scheduler.runtime.residency.invalidate()
+            scheduler.unit.weights.epochs()  # so that it knows which parameters have been written
             for param in scheduler.unit.params:
                 param.expect_values()
         _allocate_others(self, home, recurse)

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import chain
 from operator import is_
 from typing import Any
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import nn
@@ -25,7 +25,7 @@ from ..compat.modules import (
     parameter_table,
 )
 from ..errors import HSDPError
-from ..params.param import local_part
+from ..params.param import Scheduler, ShardedParam, local_part
 from ..params.uninitialised import lacks_values
 from ..params.unsharded import UnshardedParameter
 from ..scheduler.scheduler import HSDPScheduler
@@ -43,7 +43,8 @@ class UnitBinding:
     """Unsharded weights shadow the shards in each module's `__dict__`; the parameter tables never change."""
 
     def __init__(self, scheduler: HSDPScheduler, topology: Topology) -> None:
-        self.scheduler, self.topology, scheduler.binding = scheduler, topology, ref(self)
+        self.scheduler, self.topology = scheduler, topology
+        _bindings[scheduler] = ref(self)
         #: A module, its name for a parameter, and that parameter's index in the unit.
         self.attributes: list[tuple[WeakModule, str, int]] = []
         #: Submodules whose calls are wrapped, except while the unit runs, when that would only cost time.
@@ -142,6 +143,16 @@ class UnitBinding:
             if (module := weak()) is not None
         )
         return [(each, name) for each, name in found if each is not None and lacks_values(local_part(each))]
+
+
+_bindings: WeakKeyDictionary[Scheduler, ref[UnitBinding]] = WeakKeyDictionary()
+
+
+def binding_of(param: ShardedParam) -> UnitBinding:
+    scheduler = param.scheduler()
+    binding = scheduler and _bindings[scheduler]()
+    assert isinstance(binding, UnitBinding)
+    return binding
 
 
 class ParameterTable(dict[str, Any]):

@@ -150,17 +150,17 @@ class BufferPool:
         return BufferPool(self.accelerator)
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        capacity, idle = _capacity(numel), self._idle
+        room, idle = capacity(numel), self._idle
         for index in reversed(range(len(idle))):  # the latest is the likeliest to be in cache
             size, buffer = idle[index]
-            if buffer.dtype is dtype and numel <= size <= capacity + capacity // _SLACK:
+            if buffer.dtype is dtype and numel <= size <= room + room // _SLACK:
                 del idle[index]
                 break
         else:
-            wanted = capacity * dtype.itemsize
+            wanted = room * dtype.itemsize
             while idle and wanted > 0:
                 wanted -= idle.pop(0)[1].untyped_storage().nbytes()
-            buffer = self.accelerator.empty(capacity, dtype)
+            buffer = self.accelerator.empty(room, dtype)
         # A view would keep `buffer` alive and so count as a second user of the storage; `.data` does not.
         return buffer if buffer.numel() == numel else buffer.as_strided((numel,), (1,)).data
 
@@ -183,8 +183,8 @@ class BufferPool:
 
 
 @lru_cache(maxsize=1024)
-def _capacity(numel: int) -> int:
-    """Rounded up by less than the slack, so that sizes which are close become equal."""
+def capacity(numel: int) -> int:
+    """What a pool allocates for `numel`: rounded up by less than the slack, so that close sizes are equal."""
     step = 2 ** max(0, (numel // _SLACK).bit_length() - 1)
     return -(-numel // step) * step
 

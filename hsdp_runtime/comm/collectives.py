@@ -14,7 +14,12 @@ from torch import Tensor
 from ..compat import distributed as backend
 from ..host.channel import HostChannel
 
-KINDS = GATHER, REDUCE_SCATTER, ALL_REDUCE = "all-gather", "reduce-scatter", "all-reduce"
+#: The kinds of a unit's collectives: within the shard group, and between the replicas.
+SHARD_KINDS = GATHER, REDUCE_SCATTER = "all-gather", "reduce-scatter"
+GATHER_OVER_REPLICAS, SCATTER_OVER_REPLICAS = "all-gather over replicas", "reduce-scatter over replicas"
+ALL_REDUCE = "all-reduce"
+REPLICA_KINDS = ALL_REDUCE, GATHER_OVER_REPLICAS, SCATTER_OVER_REPLICAS
+KINDS = *SHARD_KINDS, *REPLICA_KINDS
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 #: For each process group, the channel of the mesh that it was last seen in.
 channels_of_groups: WeakKeyDictionary[dist.ProcessGroup, HostChannel] = WeakKeyDictionary()
@@ -44,16 +49,12 @@ class Transfer:
         link, log = channel.link, channel.log
         if link.failure is not None:
             link.require_working()
-        self._channel, log.launches = channel, log.launches + 1
-        if log.launches_to_skip:
-            log.launches_to_skip -= 1
-            return
+        self._channel = channel
         what, start = self._label or "a collective", monotonic()
         link.waiting, log.launching, link.progress = what, self._label, link.progress + 1
         try:
             self.works.append(collective(*args))
         except BaseException as error:
-            log.launches -= 1
             if _comes_from_the_network(error):
                 raise link.give_up(what, start, _cause(error)) from error
             raise
@@ -107,6 +108,8 @@ class Communicator:
         self.process_group: Any = process_group if self.size > 1 else None
         #: Whether `reduce_scatter` takes messages in a narrower dtype than their sums.
         self.widens = exchanges or self.size == 1
+        #: Whether it does so by an all-to-all, which needs buffers to receive into.
+        self.uses_all_to_all = exchanges and self.size > 1
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Communicator":
         return self
@@ -122,23 +125,26 @@ class Communicator:
         self._issue(transfer, backend.all_gather, backend.all_gather_many, outputs, shards)
 
     def reduce_scatter(
-        self, transfer: Transfer, totals: Sequence[Tensor], messages: Sequence[Tensor]
+        self,
+        transfer: Transfer,
+        totals: Sequence[Tensor],
+        messages: Sequence[Tensor],
+        received: Sequence[Tensor] = (),
     ) -> None:
-        """Sum this rank's row of every rank's message into its total."""
+        """Sum this rank's row of every rank's message into its total. An all-to-all fills `received`."""
         if self.size == 1:
             for total, message in zip(totals, messages, strict=True):
                 total.copy_(message)
         elif totals[0].dtype is not messages[0].dtype:
-            for total, message in zip(totals, messages, strict=True):
-                self._exchange(transfer, total, message)
+            for parts in zip(totals, messages, received or map(torch.empty_like, messages), strict=False):
+                self._exchange(transfer, *parts)
         else:
             if totals[0].is_complex():
                 totals, messages = [*map(_real, totals)], [*map(_real, messages)]
             self._issue(transfer, backend.reduce_scatter, backend.reduce_scatter_many, totals, messages)
 
-    def _exchange(self, transfer: Transfer, total: Tensor, message: Tensor) -> None:
+    def _exchange(self, transfer: Transfer, total: Tensor, message: Tensor, received: Tensor) -> None:
         """An all-to-all in half precision, summed by the receiver, moves half the bytes and casts nothing."""
-        received = torch.empty_like(message)
         self.all_to_all(transfer, received, message)
         transfer.sums.append(
             partial(torch.sum, received.view(self.size, -1), 0, dtype=total.dtype, out=total)

@@ -87,6 +87,9 @@ class Packing:
 
     def pack(self, tensors: Sequence[Tensor | None], message: Tensor, scale: float) -> None:
         """Write the whole message: each tensor in the message's dtype times `scale`, and zeros for None."""
+        if all(tensor is None for tensor in tensors):
+            message.zero_()
+            return
         # Only widening from one half-precision dtype to fp32 is fused. Any other cast has to come first.
         dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
         is_fused = self.dtype is torch.float32 and dtypes in ({torch.bfloat16}, {torch.float16})

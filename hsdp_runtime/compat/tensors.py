@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -103,9 +103,9 @@ def pieces_cut_first(placement: Placement) -> int:
     return int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
 
 
-def shard_within(pieces: int) -> Placement:
-    """`Shard(0)` of a dimension that a later mesh dimension has already cut into `pieces`."""
-    return _StridedShard(0, split_factor=pieces)
+def shard_within(pieces: int, dim: int = 0) -> Placement:
+    """`Shard(dim)` of a dimension that later mesh dimensions have already cut into `pieces`."""
+    return _StridedShard(dim, split_factor=pieces) if pieces > 1 else Shard(dim)
 
 
 def torch_misplaces_rows(spec: Spec) -> bool:
@@ -141,6 +141,11 @@ def norms_of(tensors: Sequence[torch.Tensor], order: float) -> list[torch.Tensor
         alike = [tensor for tensor in tensors if tensor.dtype == dtype and tensor.device == device]
         norms += torch._foreach_norm(alike, order, dtype=torch.float32 if dtype.itemsize < 4 else None)
     return norms
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Within one device. Older releases of torch_npu would make the host wait without `non_blocking`."""
+    torch._foreach_copy_(targets, sources, non_blocking=True)
 
 
 def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:

@@ -108,6 +108,7 @@ class ShardingSection(Section, frozen=True):
     keep_gathered: Annotated[Any, _KEPT] = 0
     grad_scale: Annotated[float, NUMBER] = 1.0
     cpu_offload: bool = False
+    shard_over_replicas: bool = False
 
     def __hash__(self) -> int:
         return hash(tuple((dict(self) | {"param_meshes": frozenset(self.param_meshes.items())}).values()))

@@ -21,8 +21,6 @@ class CollectiveLog:
         self.count = self.digest = self.comparisons = 0
         #: The collective that the host is launching, which is not logged yet.
         self.launching: str | None = None
-        #: Counts launches of collectives, and how many of the next ones to leave out as already made.
-        self.launches = self.launches_to_skip = 0
         #: The device's latest waits: the number of each, what it was for, and an event recorded after it.
         self.device_waits: deque[tuple[int, str, Any]] = deque(maxlen=_REMEMBERED_DEVICE_WAITS)
         #: Collectives in flight whose owner is gone, such as a model deleted after a failed backward.

@@ -107,7 +107,7 @@ def _run_closure(closure: Callable[..., Any], params: list[torch.Tensor], *args:
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for group in _batched.pop(optimizer, ()):
         group["foreach"] = None
-    weights_changed(_params(optimizer))
+    weights_changed(_params(optimizer), frozen_too=False)
 
 
 @cache

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from ..comm.accelerator import BufferPool
-from ..comm.collectives import Transfer
 from ..errors import HSDPError
 from ..options import Options
-from .format import Format, Issue
-from .layout import ShardLayout, layout_for
+from ..routes.layout import ShardLayout, layout_for
+from .format import Format
 from .param import ShardedParam
 
 
@@ -26,7 +25,6 @@ class HookedFormat(Format):
     def __init__(self, storage: Format, params: Sequence[ShardedParam], options: Options) -> None:
         super().__init__(storage.dtype, storage.compute_dtype, storage.accelerator)
         self._storage, self._params, self.on_host = storage, params, storage.on_host
-        self.wire_dtype = torch.uint8
         mesh = params[0].topology.mesh
         self._mesh = mesh if mesh.ndim == 1 else mesh.from_group(mesh.get_group(1), mesh.device_type)
         self._policy = SimpleNamespace(
@@ -46,12 +44,14 @@ class HookedFormat(Format):
     def store_gradient(self, total: Tensor, pool: BufferPool) -> Tensor:
         return self._storage.store_gradient(total, pool)
 
-    def prepare(self, shard: Tensor, layout: ShardLayout, dtype: torch.dtype) -> tuple[Tensor, ShardLayout]:
-        if dtype is not self.wire_dtype:
-            return shard, layout
+    def casts_for(self, dtype: torch.dtype) -> list[torch.dtype] | None:
+        return self._storage.casts_for(dtype)
+
+    def encode(self, shard: Tensor, layout: ShardLayout) -> tuple[Tensor, ShardLayout]:
+        """The bytes that travel in place of the flat `shard`, and where their tensors lie."""
+        dtype = torch.uint8
         # The hooks may agree on scales with collectives, which must not stall the compute stream.
         stream, ranks = self.accelerator.gather_stream, self._mesh.size()
-        self.accelerator.has_host_copies |= self.on_host
         parts = stream.run(self._call_hooks, shard, layout)
         shapes = [torch.Size([ranks, part.nbytes]) for part in parts]
         self._layout = layout_for(shapes, (dtype,), ranks, self.accelerator.device)
@@ -81,12 +81,6 @@ class HookedFormat(Format):
     def _pack(self, parts: list[Tensor], message: Tensor) -> None:
         for part, offset in zip(parts, self._layout.offsets, strict=True):
             message[offset : offset + part.nbytes].copy_(part.contiguous().view(-1).view(torch.uint8))
-
-    def send(self, shard: Tensor, dtype: torch.dtype, transfer: Transfer, issue: Issue) -> None:
-        if dtype is self.wire_dtype:
-            self._send_through(shard, [], transfer, issue)
-        else:
-            self._storage.send(shard, dtype, transfer, issue)
 
     @torch.no_grad()
     def decode(self, buffer: Tensor) -> list[Tensor]:

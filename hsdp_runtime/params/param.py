@@ -3,13 +3,13 @@
 import copy
 from collections.abc import Callable
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 from weakref import ref
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import Topology
@@ -17,18 +17,19 @@ from ..compat import tensors
 from ..compat.autograd import accumulation_hooks, gradient_hooks
 from ..compat.optimizers import allow_wide_grad, assign_grad
 from ..errors import HSDPError
+from ..options import Options
+from ..routes.layout import shard_dim
 from ..tensor import dispatch  # noqa: F401  it gives ShardedTensor its operators
 from ..tensor.origin import Origin, Role
 from ..tensor.placement import part_of, shard_range
 from ..tensor.sharded import ShardedTensor, spec_with, with_parameter_class
 from .encoding import PLAIN, Encoding, has_hooks
-from .layout import shard_dim
 from .uninitialised import lacks_values, poison
 
 LINK = "_hsdp_link"
 
 
-class Link:
+class ParamRef:
     """A weak way from a tensor's attributes to a record. Copied or pickled, it becomes None."""
 
     def __init__(self, sharded: "ShardedParam") -> None:
@@ -49,17 +50,20 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensors.local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
-def sharded_spec(original: torch.Tensor, mesh: DeviceMesh) -> tensors.Spec:
-    placements: list[Placement] = [Replicate()] * (mesh.ndim - 1)
-    dim = _dim_for(original, mesh.shape[-1])
-    placements.append(Shard(dim) if original.dim() else Replicate())
+def sharded_spec(original: torch.Tensor, mesh: DeviceMesh, over_replicas: bool = False) -> tensors.Spec:
+    """Tensor parallelism cuts first, then the shard dimension, and with `over_replicas` the replicas last."""
+    placements: list[Placement] = [Replicate()] * mesh.ndim
+    dim, pieces = _dim_for(original, mesh.shape[-1]), 1
+    if isinstance(original, DTensor) and dim == 0:
+        sizes = zip(original.device_mesh.shape, original.placements, strict=True)
+        pieces = prod(size for size, place in sizes if place.is_shard(0))
+    if original.dim():
+        placements[-1] = tensors.shard_within(pieces, dim)
+    if over_replicas:
+        placements[0] = tensors.shard_within(pieces * mesh.shape[-1], dim)
     if isinstance(original, DTensor):
-        inner = original.device_mesh
-        pieces = prod(inner.size(axis) for axis, place in enumerate(original.placements) if place.is_shard(0))
-        if pieces > 1 and dim == 0:
-            placements[-1] = tensors.shard_within(pieces)
         placements.extend(original.placements)
-        mesh = tensors.join_meshes(mesh, inner)
+        mesh = tensors.join_meshes(mesh, original.device_mesh)
     return tensors.make_spec(mesh, placements, original.shape, original.dtype)
 
 
@@ -81,11 +85,30 @@ def _is_parameter_subclass(original: torch.Tensor) -> bool:
     return issubclass(type(original), nn.Parameter) and type(original) is not nn.Parameter
 
 
+class Scheduler(Protocol):
+    """What a parameter needs of the scheduler of its unit."""
+
+    @property
+    def is_stepping(self) -> bool: ...
+
+    def expect_direct_gradient(self, param: "ShardedParam") -> None: ...
+
+    def require_no_lost_write(self) -> None: ...
+
+    def unfreeze(self, param: "ShardedParam", weight: torch.Tensor) -> None: ...
+
+    def unsharded_buffer(self, param: "ShardedParam") -> torch.Tensor: ...
+
+    def before_rebind(self, param: "ShardedParam", converts: bool) -> None: ...
+
+    def after_rebind(self, param: "ShardedParam", converts: bool) -> None: ...
+
+
 class ShardedParam:
     """`param` is the DTensor that users see, and `local` its part on this rank, a view of a flat shard."""
 
     #: The scheduler of its unit, which sets this. It is weak, so that dropping a model frees it at once.
-    scheduler: ref[Any]
+    scheduler: ref[Scheduler]
     #: The model's mesh, if an earlier `hsdp()` sharded this parameter over only some of its ranks. The other
     #: ranks then have their own tensor under the same name, and nothing keeps the two equal.
     wider_topology: Topology | None = None
@@ -98,29 +121,42 @@ class ShardedParam:
         topology: Topology,
         data_parallel: Topology,
         param_dtype: torch.dtype | None,
-        offload: bool,
+        options: Options,
         has_values: bool,
     ) -> None:
         """A collective, in which every rank takes its part of the first rank's values."""
         self.name, self.topology, self.param_dtype = name, topology, param_dtype
         #: The unit's mesh, over which gradients are averaged. It is `topology` but for `param_meshes`.
         self.data_parallel = data_parallel
-        self._stays_offloaded = offload
+        self._stays_offloaded, self.started_frozen = options.cpu_offload, not original.requires_grad
         self.encoding, outline = encoding, encoding.outline(original)
         stored = encoding.store(local_part(original), topology, has_values)
         #: The unsharded shape.
         self.shape = stored.shape
         self.stride = torch.empty(self.shape, device="meta").stride()
         ranks = topology.shard
-        #: The dimension that is sharded, and the index of this rank's part.
         self.dim = _dim_for(outline, ranks.size)
-        self.rows: tuple[Any, ...] = (...,)
+        #: Whether the replicas divide the shard group's part once more. A subclass's hooks expect one cut.
+        self.over_replicas = (
+            options.shard_over_replicas
+            and topology.replicate.size > 1
+            and bool(self.shape)
+            and not encoding.has_hooks
+        )
+        #: The indices of the shard group's part in the whole, of this rank's part in that, and in the whole.
+        self.node_rows = self.rows_of_node = self.rows = self._along(
+            0, self.shape[self.dim] if self.shape else 0
+        )
         if self.shape:
-            mine = slice(*shard_range(self.shape[self.dim], ranks.size, ranks.rank))
-            self.rows = (*[slice(None)] * self.dim, mine)
+            start, stop = shard_range(self.shape[self.dim], ranks.size, ranks.rank)
+            replicas = topology.replicate if self.over_replicas else Communicator()
+            first, last = shard_range(stop - start, replicas.size, replicas.rank)
+            self.node_rows, self.rows_of_node = self._along(start, stop), self._along(first, last)
+            self.rows = self._along(start + first, start + last)
+        self.node_shape = torch.empty(self.shape, device="meta")[self.node_rows].shape
         self.local_shape = torch.empty(self.shape, device="meta")[self.rows].shape
         self.local_stride = tensors.contiguous_strides(self.local_shape)
-        home = "cpu" if offload else topology.device
+        home = "cpu" if options.cpu_offload else topology.device
         if has_values:
             value = torch.empty(self.shape, dtype=stored.dtype, device=topology.device)
             if not stored.is_meta:
@@ -129,12 +165,12 @@ class ShardedParam:
             self.local = value[self.rows].to(home, copy=True).contiguous()
         else:
             self.local = torch.zeros((), dtype=stored.dtype, device=home).expand(self.local_shape)
-        self.spec = sharded_spec(outline, topology.mesh)
+        self.spec = sharded_spec(outline, topology.mesh, self.over_replicas)
         self.parallel_spec = tensors.spec_of(original) if isinstance(original, DTensor) else None
         #: The subclass of `nn.Parameter` that the program gave it, if any.
         self.own_class = type(original) if encoding is PLAIN and _is_parameter_subclass(original) else None
         self._make_param(original.requires_grad)
-        self.attributes.update(encoding.attributes(original), **{LINK: Link(self)})
+        self.attributes.update(encoding.attributes(original), **{LINK: ParamRef(self)})
         for hook in (gradient_hooks(original) or {}).values():
             self.param.register_hook(hook)
         for hook in (accumulation_hooks(original) or {}).values():
@@ -150,6 +186,13 @@ class ShardedParam:
         #: Every unsharded weight shares this tensor's version counter, as if all were one parameter.
         self.counter = torch.empty(0, device=topology.device)
 
+    def _along(self, start: int, stop: int) -> tuple[Any, ...]:
+        return (*[slice(None)] * self.dim, slice(start, stop)) if self.shape else (...,)
+
+    def rename(self, name: str) -> None:
+        self.name = self.attributes[LINK].name = name
+        self.origin.rename(name)
+
     def _make_param(self, requires_grad: bool, made: Any = None) -> None:
         self.origin = Origin(self.name, self.data_parallel, ref(self))
         Origin.by_mesh[self.spec.mesh] = Origin(
@@ -164,7 +207,7 @@ class ShardedParam:
         self.param.origin, self.version = self.origin, tensors.version_of(self.param)
         #: The unsharded weights share these.
         self.attributes = self.param.__dict__
-        self.attributes[LINK] = Link(self)
+        self.attributes[LINK] = ParamRef(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedParam":
         """As with a plain parameter, the gradient, hooks and attributes stay behind."""
@@ -174,7 +217,7 @@ class ShardedParam:
         twin.grad_spec, twin.grad_dtype = self.spec, self.local.dtype
         if self.encoding is not PLAIN:
             twin.encoding = copy.deepcopy(self.encoding, memo)
-            twin.attributes.update(twin.encoding.attributes(self.param), **{LINK: Link(twin)})
+            twin.attributes.update(twin.encoding.attributes(self.param), **{LINK: ParamRef(twin)})
         return twin
 
     @property
@@ -186,13 +229,18 @@ class ShardedParam:
         """Whether the shard is offloaded from the mesh's device."""
         return self.local.device.type != self.topology.device.type
 
+    @property
+    def is_stepping(self) -> bool:
+        scheduler = self.scheduler()
+        return scheduler is not None and scheduler.is_stepping
+
     def expect_direct_gradient(self) -> None:
         if scheduler := self.scheduler():
             scheduler.expect_direct_gradient(self)
 
     def require_no_lost_write(self) -> None:
         if scheduler := self.scheduler():
-            scheduler.unit.edits.require_none_lost()
+            scheduler.require_no_lost_write()
 
     def watch_alias(self, alias: torch.Tensor) -> None:
         """`alias` is the `.data` of an unsharded weight, which has a version counter of its own."""
@@ -244,7 +292,8 @@ class ShardedParam:
         if scheduler is not None:
             scheduler.before_rebind(self, converts)
         has_wide_grad = self.grad_dtype is not self.local.dtype
-        self.local, self.spec, self.origin.written = local, spec_with(self.spec, local.dtype), True
+        self.local, self.spec = local, spec_with(self.spec, local.dtype)
+        self.origin.note_write()
         if converts:
             tensors.set_grad(self.param, None)
         tensors.repoint(self.param, local, self.spec)

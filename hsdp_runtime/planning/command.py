@@ -13,7 +13,7 @@ from typing import Any
 from ..errors import HSDPError
 from ..sizes import format_bytes, parse_bytes
 from ..statistics import format_table
-from .search import Choice, Cluster, Search, as_flags
+from .search import Candidate, Cluster, Search, as_flags
 from .simulation import MOST_RANKS
 from .workload import load_workload
 
@@ -93,7 +93,7 @@ def _output_path(path: Path) -> Path:
     return path
 
 
-def _as_json(choice: Choice) -> dict[str, Any]:
+def _as_json(choice: Candidate) -> dict[str, Any]:
     settings, estimate = choice.settings, choice.estimate
     return {
         "mesh_shape": settings.mesh_shape,
@@ -118,7 +118,7 @@ def _heading(search: Search) -> str:
     )
 
 
-def _what_fits(choices: list[Choice]) -> str:
+def _what_fits(choices: list[Candidate]) -> str:
     rows = [
         choice.settings.cells()
         | {
@@ -137,12 +137,12 @@ def _what_fits(choices: list[Choice]) -> str:
     )
 
 
-def _enough_memory(leanest: Choice, cluster: Cluster) -> str:
+def _enough_memory(leanest: Candidate, cluster: Cluster) -> str:
     needed = (leanest.estimate.peak_bytes + 1) / (1 - cluster.margin)
     return f"{math.ceil(needed / 2**30)}GiB" if needed > 2**33 else f"{math.ceil(needed / 2**20)}MiB"
 
 
-def _what_is_missing(leanest: Choice, shortfall: int, remedies: list[Any]) -> str:
+def _what_is_missing(leanest: Candidate, shortfall: int, remedies: list[Any]) -> str:
     return (
         f"Nothing fits. The leanest settings need {format_bytes(shortfall)} more: {leanest.settings}.\n\n"
         f"{leanest.estimate}\n\nThey fit with any one of these:\n"

@@ -19,7 +19,7 @@ from ..errors import HSDPError
 from . import values
 from .ledger import Allocation, Ledger
 from .shapes import Output, Shapes, signature
-from .values import Known, Layout, UnknownValues
+from .values import Geometry, Known, UnknownValues
 
 #: The program's own tensors on the host are real if it creates them with up to this many bytes.
 _LARGEST_REAL_BYTES = 2**24
@@ -144,7 +144,7 @@ class SimulatedDevice(OperatorMode):
             return inputs[output.position]
         return self._allocate(output.layout, on_host, bool(kwargs.get("pin_memory")))
 
-    def _allocate(self, layout: Layout, on_host: bool, pinned: bool = False) -> Tensor:
+    def _allocate(self, layout: Geometry, on_host: bool, pinned: bool = False) -> Tensor:
         if on_host and layout.nbytes:
             tensor = layout.over(self._untouched_storage(layout.nbytes))
         else:
@@ -230,7 +230,7 @@ class SimulatedDevice(OperatorMode):
         """For an operator such as `nonzero`, whose result has a shape that depends on values."""
         known = self._as_known(op, args, kwargs, ignore_first=_facts(op).name in _SELECTIONS)
         real = values.run_on_cpu(op, *known)
-        result = map_leaves(lambda tensor: self._allocate(Layout.of(tensor), on_host), Tensor, real)
+        result = map_leaves(lambda tensor: self._allocate(Geometry.of(tensor), on_host), Tensor, real)
         self._fill(op, args, kwargs, tensors_in(result), are_known)
         return result
 

@@ -20,11 +20,15 @@ class ObservedDevice(SimulatedDevice):
     def __init__(self) -> None:
         super().__init__(Ledger(self._place))
         self._units: set[int] = set()
+        #: By the id of a unit's `Weights` or `Gradients`, the role of the tensors that it holds.
+        self._owners: dict[int, Role] = {}
         self.totals: Counter[str] = Counter()
         self.begin(Role.BUFFERS, "before the first step")
 
     def follow(self, model: nn.Module) -> None:
         self._units = set(map(id, units_in(model)))
+        for unit in units_in(model):
+            self._owners |= {id(unit.weights): Role.GATHERED, id(unit.gradients): Role.GRADIENTS}
         self.assign(Role.SHARDS, list(model.parameters()))
 
     def assign(self, role: Role, tensors: Any) -> None:
@@ -58,24 +62,22 @@ class ObservedDevice(SimulatedDevice):
     @contextmanager
     def inside_runtime(self, label: str | None, owner: Any, args: tuple[Any, ...]) -> Iterator[None]:
         """`compat.autograd.internal` calls this around the runtime's methods, which no other mode sees."""
-        is_unit, ledger = id(owner) in self._units, self.ledger
+        role, ledger = self._owners.get(id(owner)), self.ledger
         if id(getattr(owner, "unit", None)) in self._units:  # a unit's scheduler is showing its weights
             self._first_nodes.append(next_node_number())
             self._names.append(f"'{owner.name}'")
             if not in_backward():
                 self._outside_backward = f"in forward, at '{owner.name}'"
-        if is_unit and label in ("reduce_scatter", "accumulate"):
-            self.assign(Role.GRADIENTS, list(args[0].values()))
+        if role is not None:
+            self.assign(role, list(owner.tensors()))
         before = self.in_runtime, ledger.role
         self.in_runtime = True
         if label is not None:
-            ledger.role = Role.GRADIENTS if label == "accumulate" else Role.MESSAGES
+            ledger.role = Role.MESSAGES
         try:
             with self:
                 yield
         finally:
             self.in_runtime, ledger.role = before
-        if is_unit:
-            reductions = (each for group in owner.groups for each in group.reductions)
-            self.assign(Role.GRADIENTS, [list(each.held.values()) for each in reductions])
-            self.assign(Role.GATHERED, owner.buffers)
+        if role is not None:
+            self.assign(role, list(owner.tensors()))

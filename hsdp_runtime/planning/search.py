@@ -43,7 +43,7 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Candidate:
     settings: Settings
     estimate: Estimate
     per_node: int
@@ -73,9 +73,9 @@ class Search:
     #: Gets a line for each simulation.
     report: Callable[[str], None]
 
-    def best(self) -> list[Choice]:
+    def best(self) -> list[Candidate]:
         """The settings that fit, cheapest first."""
-        fitting: list[Choice] = []
+        fitting: list[Candidate] = []
         too_large: list[Settings] = []
         for settings in self._candidates():
             if not any(each.is_leaner_than(settings) for each in too_large) and _may_pay(settings, fitting):
@@ -94,7 +94,7 @@ class Search:
         ):
             yield Settings(self.cluster.devices // shards, shards, level, mode, offload)
 
-    def _using_spare_memory(self, choice: Choice, fitting: list[Choice]) -> list[Choice]:
+    def _using_spare_memory(self, choice: Candidate, fitting: list[Candidate]) -> list[Candidate]:
         """Keep some units gathered, or recompute only some layers."""
         settings, spare = choice.settings, self.cluster.usable - choice.estimate.peak_bytes
         variants: list[Callable[[int], Settings]] = []
@@ -108,7 +108,7 @@ class Search:
         found = (next(filter(None, map(self._attempt, map(variant, sizes))), None) for variant in variants)
         return list(filter(None, found))
 
-    def leanest(self) -> Choice:
+    def leanest(self) -> Candidate:
         """The settings that need least, whether or not they fit."""
         choice = self._attempt(self._leanest_settings(), math.inf)
         assert choice is not None
@@ -142,7 +142,7 @@ class Search:
         changed = replace(changed, report=lambda line: self.report(f"with {as_flags(changes)}: {line}"))
         return changed._attempt(changed._leanest_settings()) is not None
 
-    def _attempt(self, settings: Settings, limit: float | None = None) -> Choice | None:
+    def _attempt(self, settings: Settings, limit: float | None = None) -> Candidate | None:
         workload, per_node = self.workload, self.cluster.per_node
         optimizer = partial(build_optimizer, optimizer_class=torch.optim.AdamW)
         step = workload.build, workload.run, settings.mesh_shape, optimizer, workload.micro_batches
@@ -157,14 +157,14 @@ class Search:
                 f"{workload.model_class.__name__} cannot take a step on tokens: {cause}"
             ) from error
         self.report(f"{settings}: {format_bytes(estimate.peak_bytes)}")
-        return Choice(settings, estimate, per_node)
+        return Candidate(settings, estimate, per_node)
 
 
-def _rank(choice: Choice) -> tuple[float, int]:
+def _rank(choice: Candidate) -> tuple[float, int]:
     return choice.cost, choice.estimate.peak_bytes
 
 
-def _may_pay(settings: Settings, fitting: list[Choice]) -> bool:
+def _may_pay(settings: Settings, fitting: list[Candidate]) -> bool:
     """False if it only adds recompute or offload to settings that fit, or if offload alone costs too much."""
     for other in (each.settings for each in fitting):
         if (other.shards, other.level) == (settings.shards, settings.level) and settings.is_leaner_than(

@@ -9,14 +9,14 @@ from ..compat.checkpointing import Arguments, Keywords, Operator, map_leaves, te
 from ..compat.meta_device import meta_kernel
 from ..compat.tensors import storage_id
 from ..recompute.operators import count_flops, traits_of
-from .values import Layout
+from .values import Geometry
 
 
 class Output:
     """A tensor that the operator allocates, or else the position of the input that it returns."""
 
     def __init__(self, tensor: Tensor, inputs: list[Tensor]) -> None:
-        self.layout = Layout.of(tensor)
+        self.layout = Geometry.of(tensor)
         self.position = next((index for index, each in enumerate(inputs) if each is tensor), None)
 
 
@@ -29,13 +29,15 @@ class Shapes:
         if "device" in kwargs:
             kwargs |= {"device": torch.device("meta"), "pin_memory": None}
         inputs = tensors_in((args, kwargs))
-        layouts, storages = list(map(Layout.of, inputs)), set(map(storage_id, inputs))
+        layouts, storages = list(map(Geometry.of, inputs)), set(map(storage_id, inputs))
         result = meta_kernel(op)(*args, **kwargs)
         #: The result, with an `Output` in place of each tensor.
         self.result = map_leaves(lambda tensor: Output(tensor, inputs), Tensor, result)
         made = [each for each in tensors_in(result) if not any(each is other for other in inputs)]
         #: It returns a view that its schema does not declare, or resizes an argument.
-        self.aliases = layouts != list(map(Layout.of, inputs)) or any(storage_id(x) in storages for x in made)
+        self.aliases = layouts != list(map(Geometry.of, inputs)) or any(
+            storage_id(x) in storages for x in made
+        )
         traits = traits_of(op)
         self.flops = count_flops(op, args, result) if traits.is_matrix_product or traits.is_attention else 0
 

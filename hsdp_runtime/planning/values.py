@@ -21,7 +21,7 @@ class UnknownValues(Exception):
     """The program needs values that only a real run has."""
 
 
-class Layout(NamedTuple):
+class Geometry(NamedTuple):
     """Where a tensor lies in a storage of `nbytes`."""
 
     dtype: torch.dtype
@@ -31,9 +31,9 @@ class Layout(NamedTuple):
     nbytes: int
 
     @staticmethod
-    def of(tensor: Tensor) -> "Layout":
+    def of(tensor: Tensor) -> "Geometry":
         offset, nbytes = int(tensor.storage_offset()), tensor.untyped_storage().nbytes()
-        return Layout(tensor.dtype, tensor.shape, tensor.stride(), offset, nbytes)
+        return Geometry(tensor.dtype, tensor.shape, tensor.stride(), offset, nbytes)
 
     def over(self, storage: torch.UntypedStorage) -> Tensor:
         blank = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -51,7 +51,7 @@ class Known:
     """A tensor whose values can be computed. It keeps no tensor of the program alive."""
 
     def __init__(self, tensor: Tensor, contents: Contents) -> None:
-        self.layout, self.contents = Layout.of(tensor), contents
+        self.layout, self.contents = Geometry.of(tensor), contents
 
     def compute(self) -> Tensor:
         return self.layout.over(self.contents())
@@ -76,7 +76,7 @@ def run_on_cpu(op: Operator, args: Arguments, kwargs: Keywords) -> Any:
 
 def result_of(op: Operator, args: Arguments, kwargs: Keywords, index: int, output: Tensor) -> Contents:
     """Of the operator's output with this index."""
-    layout = Layout.of(output)
+    layout = Geometry.of(output)
 
     @cache
     def contents() -> torch.UntypedStorage:
@@ -108,7 +108,7 @@ def blank(tensor: Tensor) -> Contents:
 
 def balanced_choices(indices: Tensor, dim: int, options: int, on_use: Callable[[], None]) -> Contents:
     """Of indices along `dim` that take each of `options` equally often, as an ideal router's would."""
-    layout = Layout.of(indices)
+    layout = Geometry.of(indices)
 
     @cache
     def contents() -> torch.UntypedStorage:

@@ -18,7 +18,7 @@ from .layer import Layer
 from .saved import ByteCounter, Saved
 from .selective import Recorder, Recording, Replayer, main_device
 from .snapshot import Snapshot
-from .swap import Transfer, can_swap
+from .swap import HostCopy, can_swap
 from .tracker import Choice, Cost, LayerCall
 
 
@@ -66,7 +66,7 @@ class CheckpointedCall(LayerCall):
         self.saved_tensors = SavedTensors(layer.state.name) if measure or choice != "full" else None
         self.recorder: Recorder | None = None
         self.recording: Recording | None = None
-        self.transfer: Transfer | None = None
+        self.transfer: HostCopy | None = None
         self.arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
         self.input_bytes = 0
         # A replay stops at the last tensor that autograd saved. These are the recorder's totals at that

@@ -11,7 +11,7 @@ from ..compat.checkpointing import Arguments, FunctionMode, Keywords, is_tracing
 from .policy import FunctionPolicy, OpPolicy, check_op_policy, start_policy
 from .randomness import RandomStates
 from .selective import Recorder, Recording, Replayer
-from .swap import Swapper, Transfer
+from .swap import HostCopy, Swapper
 
 Contexts = tuple[AbstractContextManager[Any], AbstractContextManager[Any]]
 
@@ -51,7 +51,7 @@ class _ReplayContext(ExitStack):
 
     recording: Recording
     randomness: RandomStates
-    transfer: Transfer | None = None
+    transfer: HostCopy | None = None
 
     def __enter__(self) -> "_ReplayContext":
         if self.transfer is not None:

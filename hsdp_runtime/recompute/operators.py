@@ -43,7 +43,7 @@ _COLLECTIVE = re.compile(rf"{_WHOLE_GROUP.pattern}|^c10d::|c10d_functional.*::(i
 _IN_PLACE_COLLECTIVE = re.compile(r"c10d::_?(allreduce|allgather|reduce_scatter|alltoall|broadcast)(_base)?_")
 
 
-class Traits:
+class OperatorFacts:
     """What a selective checkpoint needs to know about an operator. `traits_of` works it out only once."""
 
     def __init__(self, op: Operator) -> None:
@@ -67,11 +67,11 @@ class Traits:
 
 
 # By id, because hashing an operator runs Python code. The value keeps its operator, and so the id, alive.
-_traits: dict[int, Traits] = {}
+_traits: dict[int, OperatorFacts] = {}
 
 
-def traits_of(op: Operator) -> Traits:
-    return _traits.get(id(op)) or _traits.setdefault(id(op), Traits(op))
+def traits_of(op: Operator) -> OperatorFacts:
+    return _traits.get(id(op)) or _traits.setdefault(id(op), OperatorFacts(op))
 
 
 def left_factor(product: Operator, args: tuple[Any, ...]) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch.utils import checkpoint as torch_checkpoint
 
 from ..compat.checkpointing import Arguments, Keywords, Operator, OperatorFamily, overloads
 from ..errors import HSDPError
-from .operators import Traits, traits_of
+from .operators import OperatorFacts, traits_of
 
 
 class CheckpointPolicy(enum.Enum):
@@ -63,7 +63,7 @@ class DefaultPolicy:
     def __init__(self) -> None:
         self.products = 0
 
-    def may_save(self, traits: Traits) -> bool:
+    def may_save(self, traits: OperatorFacts) -> bool:
         # topk is cheap, but may break a tie differently on replay and send tokens to other experts.
         return traits.is_matrix_product or traits.is_attention or traits.is_collective or traits.is_routing
 
@@ -84,7 +84,7 @@ class ListPolicy:
     def __init__(self, operators: Collection[Any]) -> None:
         self.operators = set(operators)
 
-    def may_save(self, traits: Traits) -> bool:
+    def may_save(self, traits: OperatorFacts) -> bool:
         return self._lists(traits.op)
 
     def decide(self, op: Any, args: Arguments, kwargs: Keywords, output: Any) -> CheckpointPolicy:
@@ -100,7 +100,7 @@ class FunctionPolicy:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
-    def may_save(self, traits: Traits) -> bool:
+    def may_save(self, traits: OperatorFacts) -> bool:
         return True
 
     def decide(self, op: Any, args: Arguments, kwargs: Keywords, output: Any) -> CheckpointPolicy:

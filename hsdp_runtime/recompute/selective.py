@@ -13,7 +13,7 @@ from ..compat.checkpointing import Arguments, Keywords, Operator, OperatorMode, 
 from ..errors import HSDPError
 from .copies import duplicate
 from .functions import NEVER_SAVED, are_plain, linear_signature
-from .operators import Traits, count_flops, left_factor, traits_of
+from .operators import OperatorFacts, count_flops, left_factor, traits_of
 from .policy import CheckpointPolicy, OpPolicy, ignores_products, is_ignored, start_policy
 from .randomness import get_state, set_state
 from .saved import Saved
@@ -24,14 +24,16 @@ _LINEAR = torch.ops.aten.linear.default
 _BIAS_ADDITIONS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 
 #: An operator, and what tells its calls apart: the shapes of the arguments, or `linear_signature`.
-Kind = tuple[Traits, Hashable]
+Kind = tuple[OperatorFacts, Hashable]
 Key = tuple[Kind, int]
 
 
 class _Result:
     """A copy of what one call of an operator returned. The layer may overwrite the output itself."""
 
-    def __init__(self, traits: Traits, args: Arguments, kwargs: Keywords, output: Any, swap: bool) -> None:
+    def __init__(
+        self, traits: OperatorFacts, args: Arguments, kwargs: Keywords, output: Any, swap: bool
+    ) -> None:
         self.in_place = traits.is_in_place_collective
         self.returns_tensors = isinstance(output, tuple)
         #: True while a functional collective may still be filling the output, which is then held as it is.
@@ -162,7 +164,7 @@ class Recorder(_SelectiveMode):
             self.recording.results[key] = _Result(traits_of(_LINEAR), args, {}, output, swap=False)
         return output
 
-    def _save(self, traits: Traits, args: Arguments, kwargs: Keywords, output: Any) -> bool:
+    def _save(self, traits: OperatorFacts, args: Arguments, kwargs: Keywords, output: Any) -> bool:
         if not self.policy.may_save(traits) or not _is_counted(traits, args):
             return False
         key = self.next_key((traits, _shapes(args)))
@@ -247,7 +249,7 @@ def main_device(tensors: list[torch.Tensor]) -> torch.device:
     return next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
 
 
-def _is_counted(traits: Traits, args: Arguments) -> bool:
+def _is_counted(traits: OperatorFacts, args: Arguments) -> bool:
     return not (is_ignored(traits.op) or (args and getattr(args[0], "is_meta", False)))
 
 

@@ -22,17 +22,17 @@ class Swapper:
     def __init__(self, shared: bool) -> None:
         self.shared = shared
         self.pool: defaultdict[tuple[int, torch.dtype], list[torch.Tensor]] = defaultdict(list)
-        self.latest: weakref.ref[Transfer] | None = None
+        self.latest: weakref.ref[HostCopy] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Swapper, (self.shared,)
 
-    def send(self, tensors: list[Saved]) -> "Transfer | None":
+    def send(self, tensors: list[Saved]) -> "HostCopy | None":
         """Start one layer's copies to the host, and free the memory of the layer before."""
         if not tensors:
             return None
         previous = self.latest() if self.latest else None
-        transfer = Transfer(tensors, self, self.latest)
+        transfer = HostCopy(tensors, self, self.latest)
         self.latest = weakref.ref(transfer)
         if previous is not None:
             previous.release()
@@ -67,11 +67,11 @@ def can_swap(tensor: torch.Tensor, device: torch.device) -> bool:
     return is_dense(tensor) and tensor.device == device
 
 
-class Transfer:
+class HostCopy:
     """One layer's tensors on their way to the host and back."""
 
     def __init__(
-        self, tensors: list[Saved], swapper: Swapper, previous: "weakref.ref[Transfer] | None"
+        self, tensors: list[Saved], swapper: Swapper, previous: "weakref.ref[HostCopy] | None"
     ) -> None:
         self.event: accelerator.Event = None
         self.buffers: list[torch.Tensor] = []

@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from ..compat import autograd
 from ..errors import HSDPError
-from .residency import Unit
+from .unit import Unit
 
 
 class LostArguments(NamedTuple):

@@ -13,13 +13,16 @@ import torch
 from ..compat import autograd
 from ..compat.autograd import backward_id, backward_serves_all_leaves
 from ..errors import HSDPError
+from ..params.gradients import Late
 from ..params.param import ShardedParam
 from .arguments import reuse_arguments
 from .coordinator import Coordinator
-from .direct import DirectGradient, finish_direct_gradients
+from .direct import finish_late_gradients
 from .hooks import run_hooks_of_call, shield_hooks
 from .reducer import Reducer
-from .residency import Phase, ResidencyManager, Unit
+from .residency import Phase, ResidencyManager
+from .step import State, Step
+from .unit import Unit
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -57,7 +60,7 @@ class Call:
         call = self.previous
         while call is not None and len(units) < count:
             unit = call.unit
-            if unit.params and unit.traits.backward_reads_weights and unit not in units[-1:]:
+            if unit.params and unit.structure.backward_reads_weights and unit not in units[-1:]:
                 units.append(unit)
             call = call.previous
         return units
@@ -77,7 +80,10 @@ class Backward:
     when an earlier one opens, which keeps the order of collectives the same on every rank.
     """
 
-    def __init__(self, residency: ResidencyManager, reducer: Reducer, coordinator: Coordinator) -> None:
+    def __init__(
+        self, residency: ResidencyManager, reducer: Reducer, step: Step, coordinator: Coordinator
+    ) -> None:
+        self._step = step
         self._residency, self.reducer, self._coordinator = residency, reducer, coordinator
         #: The last call of the latest forward, from which a replay finds the call that it repeats.
         self.last_call: Call | None = None
@@ -92,7 +98,9 @@ class Backward:
         self.open_calls: dict[Call, int] = {}
         self._on_close: dict[Call, Callable[[], None]] = {}
         self._must_reduce: set[Unit] = set()
-        self._direct: list[DirectGradient] = []
+        self._with_late: dict[Unit, None] = {}
+        #: The units that hold gradients of this backward which no reduction has taken on.
+        self._touched: set[Unit] = set()
         self._trains = False
         self._running: set[int] = set()
         # The engine drops its callbacks when a backward fails, which is how a failure shows here.
@@ -112,7 +120,7 @@ class Backward:
                 self._visit_idle_calls(-1)
                 self._running.clear()  # a nested one may have failed
                 self._close(list(self.open_calls))
-                self._finish_direct_gradients()
+                self._finish_late_gradients()
                 self._finish()
             else:
                 self._running.discard(task)
@@ -122,6 +130,7 @@ class Backward:
 
         if outermost:
             self.serial += 1
+            self._step.enter(State.BACKWARD)
             self._coordinator.mode.begin_backward()
             self._outermost, self._cursor, self._reached = ref(ended), self.last_call, None
             # A plain backward ends an accumulation even if it reaches no trainable weight.
@@ -133,7 +142,7 @@ class Backward:
     @property
     def place(self) -> str | None:
         """How far a running backward has come, or one that has failed and not been cleaned up yet."""
-        if self._outermost is None:
+        if not self._step.is_in(State.BACKWARD):
             return None
         return "backward" if self._reached is None else f"backward of '{self._reached.unit.name}'"
 
@@ -146,7 +155,9 @@ class Backward:
         return bool(self._on_close)
 
     def reach_output(self, call: Call) -> None:
-        """An output may be an older tensor passed through, whose turn comes long after the call is done."""
+        """A unit may return one of its inputs. That tensor's node runs after the call has closed, so open a
+        call at most once in each backward.
+        """
         if backward_id() != call.replayed_in:  # only a backward nested in the replay runs the replay's nodes
             self.enter()
             if call.opened_in != self.serial:
@@ -164,7 +175,7 @@ class Backward:
             later = [other for other in self.open_calls if other.until > place.end]
             self._close([other for other in later if not (other.borrowed and other.unit is unit)])
             self._reached, self._cursor = place, place.previous
-            residency.ahead = place.next_in_backward(unit.options.prefetch)
+            residency.ahead = place.next_in_backward(unit.policy.prefetch)
         call.opened_in, self.open_calls[call] = self.serial, backward_id()
         residency.hold(unit)
         if on_close:
@@ -201,13 +212,13 @@ class Backward:
             self._forget(call)
             self._coordinator.mode.peers.drop_wholes()
             if not self.is_open(unit):
-                if residency.sync and unit in self._must_reduce and self.awaited[unit] <= 0:
+                if self._step.sync and unit in self._must_reduce and self.awaited[unit] <= 0:
                     residency.allow_eviction(unit)
                 residency.evict()
-                if unit.arrived or unit in self._must_reduce:
+                if unit.gradients.arrived or unit in self._must_reduce:
                     self._must_reduce.discard(unit)
                     self._trains = True
-                    self.reducer.reduce(unit, residency.sync)
+                    self.reducer.reduce(unit)
 
     def _forget(self, call: Call) -> None:
         del self.open_calls[call]
@@ -215,20 +226,28 @@ class Backward:
         if call in self._on_close:
             self._on_close.pop(call)()
 
-    def receive_directly(self, gradient: DirectGradient) -> None:
-        """Keep the gradient of a loss term that was computed on the parameter itself."""
-        self.enter()
-        self._direct.append(gradient)
+    def receive(self, unit: Unit, grads: dict[ShardedParam, torch.Tensor]) -> None:
+        self._touched.add(unit)
+        unit.gradients.receive(grads)
 
-    def _finish_direct_gradients(self) -> None:
-        direct, self._direct, mode = self._direct, [], self._coordinator.mode
-        if direct and finish_direct_gradients(direct, self.reducer, mode, self._residency.sync):
+    def receive_late(self, unit: Unit, gradient: Late) -> None:
+        self.enter()
+        self._touched.add(unit)
+        self._with_late[unit] = None
+        unit.gradients.late.append(gradient)
+
+    def _finish_late_gradients(self) -> None:
+        units, self._with_late = list(self._with_late), {}
+        if units and finish_late_gradients(units, self.reducer, self._coordinator.mode):
             self._trains = True
 
     def _finish(self) -> None:
         self._outermost, residency, reducer = None, self._residency, self.reducer
+        self._step.leave(State.BACKWARD)
+        while self._touched:
+            self._touched.pop().gradients.hooked.clear()
         residency.finish_prefetches()
-        ends_step = self._trains and residency.sync
+        ends_step = self._trains and self._step.sync
         if ends_step:
             self.awaited.clear()
             residency.reshard_idle()
@@ -244,9 +263,12 @@ class Backward:
         if self._outermost is None:
             return
         for call in list(self.open_calls):
-            call.unit.arrived.clear()
             self._forget(call)
-        self._direct.clear()
+        for unit in self._touched:
+            unit.gradients.discard(())
+        self._step.leave(State.BACKWARD)
+        self._touched.clear()
+        self._with_late.clear()
         self._running.clear()
         self._must_reduce.clear()
         self.awaited.clear()
@@ -314,9 +336,11 @@ class PostBackwardFunction(torch.autograd.Function):
         if any(map(autograd.gradient_hooks, shards)) or any(map(autograd.accumulation_hooks, shards)):
             for shard in shards:
                 shield_hooks(shard)
-            arrived = run_hooks_of_call(ctx, arrived, call.unit.nodes)
-        progress.reducer.receive(call.unit, arrived)
-        progress.close(call)
+            arrived = run_hooks_of_call(ctx, arrived, call.unit)
+        progress.receive(call.unit, arrived)
+        # A nested backward, as for each tile of an MLP, only adds to a call that an outer one has opened.
+        if progress.open_calls.get(call) == backward_id():
+            progress.close(call)
         return (None,) * (1 + len(grads))
 
 

@@ -1,17 +1,35 @@
 """What the models on one set of ranks share: their collectives form one sequence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
 from ..compat.autograd import backward_id, in_backward
+from ..errors import HSDPError
 from ..host.channel import HostChannel
+from ..params.flat_shard import FlatShard
+from ..params.gradients import Trainable
 from ..tensor.origin import Origin, Peers
 from ..tensor.reads import serve_read
 
-#: For each parameter of a unit, whether its gradient travels.
-Trainable = tuple[bool, ...]
+
+class Named(Protocol):
+    """A unit."""
+
+    id: int
+
+    @property
+    def name(self) -> str: ...
+
+
+class Model(Protocol):
+    """The runtime of a sharded model."""
+
+    @property
+    def place(self) -> str | None: ...
+
+    def forget_paths(self) -> None: ...
 
 
 class Lockstep:
@@ -27,44 +45,38 @@ class Lockstep:
 
     def __init__(self, channel: HostChannel) -> None:
         self.channel, self.peers = channel, channel.shared(Peers)
-        #: An optimizer is stepping.
-        self.is_stepping = False
         #: What the ranks have begun, if they have yet to meet for it.
         self._begun: str | None = None
         self._latest_backward = self._offered_in = -1
 
-    def begin_forward(self) -> None:
-        self._begun = "starting a forward"
+    def begin_forward(self, unit: Named) -> str:
+        self._begun = f"starting a forward at '{unit.name}' (unit {unit.id})"
+        return self._begun
 
     def begin_backward(self) -> None:
         """Each model that a backward reaches calls this, and the ranks meet only for the first."""
         if backward_id() > self._latest_backward:
             self._begun, self._latest_backward = "starting a backward", backward_id()
 
-    def end_forward(self, failed: bool) -> None:
-        """Raise unless all ranks have gathered the same units, before the program sees a wrong output."""
+    def end_forward(self) -> bool:
+        """Returns whether the ranks must compare their logs, before the program sees a wrong output."""
         has_met, self._begun = self._begun is None, None
-        if has_met and self.channel.log.count and not failed:
-            self.channel.compare_logs("ending a forward", "its output would be wrong")
-            self.peers.begin_generation()
+        return has_met and self.channel.log.count > 0
 
-    def admit_gather(self, unit_id: int, forward: bool, sync: bool) -> None:
+    def admit_gather(self, unit: Named, forward: bool, sync: bool) -> None:
         """Return when it is the turn of this unit's all-gather."""
         if self._begun is not None:
-            self.meet(f"{self._begun} at {self._describe(unit_id)}" if forward else self._begun)
+            self.meet(self._begun)
 
-    def admit_prefetch(self, unit_id: int, forward: bool, sync: bool) -> bool:
+    def admit_prefetch(self, unit: Named, forward: bool, sync: bool) -> bool:
         """Whether the unit may be gathered now, ahead of its use."""
-        self.admit_gather(unit_id, forward, sync)
+        self.admit_gather(unit, forward, sync)
         return True
 
-    def admit_reduction(self, unit_id: int, trainable: Trainable, sync: bool) -> tuple[Trainable, bool]:
+    def admit_reduction(self, unit: Named, trainable: Trainable, sync: bool) -> tuple[Trainable, bool]:
         """Return at this reduction's turn, with what travels and whether the replicas average it next."""
-        self.admit_gather(unit_id, False, sync)
+        self.admit_gather(unit, False, sync)
         return trainable, sync
-
-    def _describe(self, unit_id: int) -> str:
-        return f"'{coordinator_of(self.channel).schedulers[unit_id].name}' (unit {unit_id})"
 
     def note_order(self, earlier_id: int, later_id: int) -> None:
         """One unit has run after another."""
@@ -85,7 +97,7 @@ class Lockstep:
 
     def before_write(self, origin: Origin) -> None:
         """A rank that is behind may want to read the old values. A generation's first write waits for it."""
-        if self._offered_in != self.peers.generation and not self.is_stepping and not in_backward():
+        if self._offered_in != self.peers.generation and not origin.is_stepping and not in_backward():
             self._offered_in = self.peers.generation
             self.channel.offer("changing parameters or gradients")
 
@@ -93,32 +105,34 @@ class Lockstep:
         """The greatest of each value over the ranks, or None if the others may be elsewhere."""
         return self.channel.maximum(values)
 
-    def any_rank(self, flag: bool) -> bool:
-        """Whether to gather again at the start of a forward, which all ranks must decide alike."""
+    def share_doubts(
+        self, doubts: Sequence[tuple[int, int]], doing: str
+    ) -> Collection[tuple[int, int]] | None:
+        """Meet, and learn which shards any rank may have written. None if the others may be elsewhere."""
         self._begun = None
-        return bool(self.channel.maximum([flag], "going on with a forward")[0])
+        shared = self.channel.reduce(doing, list(doubts), _union)
+        self.peers.begin_generation()
+        return {(unit_id, index) for unit_id, index in shared}
 
-    def note_failed_backward(self) -> bool:
-        """Returns whether this rank can drop that backward's gradients by itself."""
-        return True
-
-    def note_interrupted(self, serve: Callable[[], None], launched: int) -> None:
-        """An error has broken off a collective after so many launches. `serve` would issue it anew."""
+    def note_interrupted(self, retry: Callable[[], None]) -> None:
+        """An error has kept this rank from a collective that was admitted. `retry` would issue it."""
 
     def note_zero_grad(self, name: str) -> None:
         """The pending gradient of this parameter has been discarded."""
 
 
+def _union(ours: list[Any], theirs: list[Any]) -> list[Any]:
+    return list({*map(tuple, ours), *map(tuple, theirs)})
+
+
 class Coordinator:
     def __init__(self, channel: HostChannel) -> None:
         self.channel = channel
-        #: By unit id, so that a rank inside `join()` can serve any unit that another asks for.
-        self.schedulers: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.models: WeakKeyDictionary[Model, None] = WeakKeyDictionary()
+        self.offloaded: WeakSet[FlatShard] = WeakSet()
         self.units_made = 0
         self._peers = channel.shared(Peers)
         self.mode = Lockstep(channel)
-        #: What `join()` has learnt in earlier blocks.
-        self.joined: Lockstep | None = None
         channel.place, channel.serve_read = self._place, partial(serve_read, self._peers)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Coordinator":
@@ -135,13 +149,21 @@ class Coordinator:
     def maximum(self, values: list[int]) -> list[int] | None:
         return self.mode.maximum(values)
 
-    def runtimes(self) -> list[Any]:
-        schedulers = (reference() for reference in self.schedulers.valuerefs())
-        return list(dict.fromkeys(each.runtime for each in schedulers if each is not None))
+    def compare_logs(self, doing: str, consequence: str, flags: Sequence[bool] = ()) -> list[bool]:
+        """Raise on every rank unless all have issued the same collectives. Returns the flags that any set."""
+        try:
+            flags = self.channel.compare_logs(doing, consequence, flags)
+        except HSDPError:
+            for model in list(self.models):
+                model.forget_paths()
+            raise
+        self._peers.begin_generation()
+        return flags
 
     def _place(self) -> str | None:
-        places = (runtime.place for runtime in self.runtimes())
-        return next(filter(None, places), "the optimizer step" if self.mode.is_stepping else None)
+        """The watchdog calls this from another thread."""
+        models = (reference() for reference in self.models.keyrefs())
+        return next(filter(None, (model.place for model in models if model is not None)), None)
 
 
 def coordinator_of(channel: HostChannel) -> Coordinator:

@@ -4,41 +4,30 @@ Autograd would add them to `.grad` as they are, with no average and no regard fo
 come to them at different points of backward, so they are collected, and dealt with when it ends.
 """
 
+from collections.abc import Callable
 from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple
-from weakref import ref
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..compat.autograd import accumulation_hooks, current_node, gradient_hooks, internal
+from ..compat.autograd import accumulation_hooks, gradient_hooks, internal
+from ..params.gradients import Late
 from ..params.param import ShardedParam, local_part
 from ..params.pending import PendingGradient
 from ..tensor.sharded import OwnTensor
 from .coordinator import Lockstep
-from .hooks import (
-    USED_DIRECTLY,
-    Hooked,
-    run_accumulation_hooks,
-    run_gradient_hooks,
-    shield_hooks,
-    take_hooked,
-)
+from .hooks import USED_DIRECTLY, run_accumulation_hooks, run_gradient_hooks, shield_hooks
 from .reducer import Reducer
-from .residency import Unit
+from .unit import Unit
+
+#: Takes a gradient that autograd has for the parameter itself.
+Receive = Callable[[torch.Tensor], None]
 
 
-class DirectGradient(NamedTuple):
-    unit: Unit
-    param: ShardedParam
-    grad: torch.Tensor
-    earlier: Hooked | None
-
-    @property
-    def is_shared(self) -> bool:
-        """It came from sharded tensors alone, so it is equal on all ranks and needs no average."""
-        return isinstance(self.grad, DTensor) and type(self.grad) is not OwnTensor
+def _is_shared(late: Late) -> bool:
+    """It came from sharded tensors alone, so it is equal on all ranks and needs no average."""
+    return isinstance(late.grad, DTensor) and type(late.grad) is not OwnTensor
 
 
 class _Probe(torch.autograd.Function):
@@ -51,7 +40,7 @@ class _Probe(torch.autograd.Function):
 
 @internal()
 @torch.enable_grad()
-def route_direct_gradient(param: ShardedParam) -> None:
+def route_direct_gradient(param: ShardedParam, receive: Receive) -> None:
     """Call while a graph holds the parameter's node. The hook lasts as long as that node does."""
     # Keep `probe` in a variable: older torch frees its `grad_fn` together with it.
     probe = _Probe.apply(param.param)
@@ -59,50 +48,48 @@ def route_direct_gradient(param: ShardedParam) -> None:
     shield_hooks(param.param)
     if USED_DIRECTLY not in node.metadata:
         node.metadata[USED_DIRECTLY] = True
-        node.register_prehook(partial(_receive, ref(param)))
+        node.register_prehook(partial(_divert, receive))
 
 
-def _receive(link: ref[ShardedParam], grads: tuple[Any]) -> tuple[None] | None:
-    param, (grad,), earlier = link(), grads, take_hooked(current_node())
-    if param is None or grad is None or (scheduler := param.scheduler()) is None:
+def _divert(receive: Receive, grads: tuple[torch.Tensor | None]) -> tuple[None] | None:
+    if grads[0] is None:
         return None
-    param.grad_had_history |= grad.requires_grad
-    scheduler.runtime.backward.receive_directly(DirectGradient(scheduler.unit, param, grad.detach(), earlier))
+    receive(grads[0])
     return (None,)
 
 
 @torch.no_grad()
-def finish_direct_gradients(
-    direct: list[DirectGradient], reducer: Reducer, mode: Lockstep, sync: bool
-) -> bool:
+def finish_late_gradients(units: list[Unit], reducer: Reducer, mode: Lockstep) -> bool:
     """Returns whether any of them had to be reduced."""
-    direct = sorted(direct, key=lambda each: (-each.unit.id, each.param.name))
-    shared = [each for each in direct if each.is_shared]
-    if shared and not (mode.finishes_gradients and _any_rank_has_hooks(shared, mode)):
-        direct = [each for each in direct if not each.is_shared]
-        for each in shared:
-            _add_to_shard(each, reducer)
-    for unit, its_own in groupby(direct, lambda each: each.unit):
-        for each in its_own:
-            whole = each.grad.full_tensor() if each.is_shared else local_part(each.grad)  # type: ignore[attr-defined]
+    found = {unit: sorted(unit.gradients.late, key=lambda each: each.param.name) for unit in units}
+    shared = [(unit, each) for unit, late in found.items() for each in late if _is_shared(each)]
+    for unit in units:
+        unit.gradients.late = []
+    if shared and not (mode.finishes_gradients and _any_rank_has_hooks([each for _, each in shared], mode)):
+        found = {unit: [each for each in late if not _is_shared(each)] for unit, late in found.items()}
+        for unit, each in shared:
+            _add_to_shard(unit, each, reducer)
+    for unit in sorted(filter(found.get, units), key=lambda unit: -unit.id):
+        for each in found[unit]:
+            whole = each.grad.full_tensor() if _is_shared(each) else local_part(each.grad)  # type: ignore[attr-defined]
             part = each.param.unsharded_part(whole).to(each.param.topology.device)
             # Autograd may have given one tensor to several parameters, and a hook may write it.
             part = part.clone() if gradient_hooks(each.param.param) else part
-            reducer.receive(unit, {each.param: run_gradient_hooks(each.param, part, each.earlier)})
-        reducer.reduce(unit, sync)
-    return bool(direct)
+            unit.gradients.receive({each.param: run_gradient_hooks(each.param, part, each.earlier)})
+        reducer.reduce(unit)
+    return any(found.values())
 
 
-def _any_rank_has_hooks(shared: list[DirectGradient], mode: Lockstep) -> bool:
+def _any_rank_has_hooks(shared: list[Late], mode: Lockstep) -> bool:
     """Hooks need whole gradients, and a hook for a log is often on one rank alone."""
     mine = any(gradient_hooks(each.param.param) for each in shared)
     return bool(mode.channel.maximum([mine], "ending a backward with a loss term on weights")[0])
 
 
-def _add_to_shard(direct: DirectGradient, reducer: Reducer) -> None:
-    unit, param, grad, _ = direct
+def _add_to_shard(unit: Unit, late: Late, reducer: Reducer) -> None:
+    param, grad, _ = late
     grad = run_gradient_hooks(param, grad)
-    local = local_part(param.param.like(grad)).to(param.grad_dtype) * unit.options.grad_scale
+    local = local_part(param.param.like(grad)).to(param.grad_dtype) * unit.policy.grad_scale
     current = param.param.grad
     current.add_finished(local) if isinstance(current, PendingGradient) else param.add_to_grad(local)
     if accumulation_hooks(param.param) and unit not in reducer.pending:

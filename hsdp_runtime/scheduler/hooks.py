@@ -3,29 +3,21 @@
 Autograd calls them too, but with nothing to show, since a shard's gradient takes another route.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
 from ..compat.autograd import accumulation_hooks, backward_id, current_node, gradient_hooks, will_accumulate
 from ..errors import HSDPError
+from ..params.gradients import Hooked
 from ..params.param import ShardedParam
+from .unit import Unit
 
 Hook = Callable[[Any], Any]
-Gradients = dict[ShardedParam, Tensor]
 
 #: Marks the node of a parameter that a graph has used outside the model. direct.py takes its gradients.
 USED_DIRECTLY = "hsdp_runtime.used_directly"
-_HOOKED = "hsdp_runtime.hooked"
-_CARRIED = "hsdp_runtime.carried"
-
-
-class Hooked(NamedTuple):
-    """The gradient from the model's calls, before and after the hooks."""
-
-    before: Tensor
-    after: Tensor
 
 
 class _GradientShield:
@@ -52,37 +44,31 @@ def shield_hooks(param: Tensor) -> None:
             hooks.update({key: shield(hook) for key, hook in hooks.items() if not isinstance(hook, shield)})
 
 
-def run_hooks_of_call(node: Any, arrived: Gradients, nodes: Iterable[Any]) -> Gradients:
-    """`node` has got the gradients of one call, and `nodes` are those of all the unit's calls.
+def run_hooks_of_call(
+    node: Any, arrived: dict[ShardedParam, Tensor], unit: Unit
+) -> dict[ShardedParam, Tensor]:
+    """`node` has got the gradients of one of the unit's calls. Returns those that go on to be reduced.
 
-    A hook sees the sum over all calls. So a hooked gradient is carried from node to node, and only the last
-    one in this backward runs the hooks and passes it on.
+    A hook sees the sum over all calls, so a hooked gradient waits for the last call in this backward.
     """
-    task, result = backward_id(), {}
-    later = [other for other in nodes if task not in other.ran_in and will_accumulate(other)]
-    for param, grad in node.metadata.pop((_CARRIED, task), {}).items():
-        arrived[param] = grad + arrived[param] if param in arrived else grad
+    task, result, gradients = backward_id(), {}, unit.gradients
+    later = [other for other in unit.nodes if task not in other.ran_in and will_accumulate(other)]
     for param, (leaf, _) in zip(node.params, node.next_functions, strict=True):
-        if param not in arrived:
+        grad, earlier = arrived.get(param), gradients.unhooked.pop((task, param), None)
+        grad = earlier if grad is None else grad if earlier is None else earlier + grad
+        if grad is None:
             continue
-        grad, heirs = arrived[param], [other for other in later if param in other.params]
         if not gradient_hooks(param.param):
             result[param] = grad
-        elif heirs:
-            carried = heirs[-1].metadata.setdefault((_CARRIED, task), {})
-            carried[param] = grad.to_dense().to(param.grad_dtype) + carried.get(param, 0)
+        elif any(param in other.params for other in later):
+            gradients.unhooked[task, param] = grad.to_dense().to(param.grad_dtype)
         elif USED_DIRECTLY in leaf.metadata:
             before = grad.detach().to_dense().clone()
             result[param] = run_gradient_hooks(param, grad)
-            leaf.metadata[_HOOKED, task] = Hooked(before, result[param].detach().to_dense().clone())
+            gradients.hooked[task, param] = Hooked(before, result[param].detach().to_dense().clone())
         else:
             result[param] = run_gradient_hooks(param, grad)
     return result
-
-
-def take_hooked(leaf: Any) -> Hooked | None:
-    """What the hooks of a parameter that is also used directly have seen so far in this backward."""
-    return leaf.metadata.pop((_HOOKED, backward_id()), None)
 
 
 def run_gradient_hooks(param: ShardedParam, grad: Tensor, earlier: Hooked | None = None) -> Tensor:

@@ -10,10 +10,13 @@ import torch
 from ..comm.accelerator import BufferPool
 from ..compat.autograd import in_backward, in_custom_function
 from ..errors import HSDPError
+from ..params.weights import Residency
 from .backward import Backward, Call
 from .coordinator import Coordinator, Lockstep
 from .reducer import Reducer
-from .residency import Phase, Residency, ResidencyManager, Unit
+from .residency import Phase, ResidencyManager
+from .step import State, Step
+from .unit import Unit
 
 
 class ForwardOrder:
@@ -44,9 +47,10 @@ class Runtime:
 
     def __init__(self, coordinator: Coordinator, pool: BufferPool) -> None:
         self.coordinator, self.pool = coordinator, pool
-        self.residency = ResidencyManager()
-        self.reducer = Reducer(coordinator, pool)
-        self.backward = Backward(self.residency, self.reducer, coordinator)
+        self.step = Step()
+        self.residency = ResidencyManager(self.step)
+        self.reducer = Reducer(coordinator, self.step, pool)
+        self.backward = Backward(self.residency, self.reducer, self.step, coordinator)
         #: For each forward call under way, outermost first: what to undo when it ends.
         self.stack: list[list[Callable[[], None]]] = []
         #: The calls of units among those.
@@ -55,9 +59,9 @@ class Runtime:
         self.called_directly: set[tuple[Unit, object]] = set()
         #: Why a call must raise, once it has cleaned up.
         self.refusal: str | None = None
-        self.forget_order()
+        # Ranks inside `join()` record different orders, which must not steer prefetch outside it.
+        self._orders: dict[Lockstep, ForwardOrder] = defaultdict(ForwardOrder)
         self._clock = count()
-        self._in_pass = False
         self._last_call: Call | None = None
         self._last_unit: Unit | None = None
         self._backwards_seen = 0
@@ -69,39 +73,35 @@ class Runtime:
         return Runtime(self.coordinator, memo.setdefault(id(self.pool), BufferPool(self.pool.accelerator)))
 
     def register(self, unit: Unit) -> None:
-        unit.pool = self.pool
+        unit.weights.pool = self.pool
+        unit.coordinator.models[self] = None
+        self.residency.register(unit)
         self.reducer.register(unit)
 
-    def forget_order(self) -> None:
-        # Ranks inside `join()` record different orders, which must not steer prefetch outside it.
-        self._orders: dict[Lockstep, ForwardOrder] = defaultdict(ForwardOrder)
-
-    @property
-    def is_accumulating(self) -> bool:
-        """While this holds no optimizer can step, so unsharded weights stay valid from call to call."""
-        return not self.residency.sync or bool(self.reducer.placeholders.params)
+    def forget_paths(self) -> None:
+        """The ranks have taken different paths, so what is gathered is a mixture, and their orders differ."""
+        self._orders.clear()
+        self.residency.start_afresh()
 
     @property
     def place(self) -> str | None:
         """Where the model is in its step, for a report. The watchdog reads this from another thread."""
-        return next((call.place for call in self.running[-1:]), self.backward.place)
+        stepping = "the optimizer step" if self.step.is_in(State.STEPPING) else None
+        return next((call.place for call in self.running[-1:]), self.backward.place or stepping)
 
     def catch_up(self) -> None:
         """Notice what happened while we had no control: a failed backward, or `zero_grad()`."""
         if not in_backward():
             self.backward.recover()
-            if self.reducer.notice_zero_grad():
-                self.residency.invalidate()
+            self.reducer.notice_zero_grad()
 
     def set_sync(self, sync: bool) -> None:
         self.catch_up()
-        if not self.is_accumulating:
-            self.residency.invalidate()
-        self.residency.sync = sync
+        self.step.sync = sync
 
     def require_final_gradients(self, action: str) -> None:
         self.catch_up()
-        pending = next(iter(self.reducer.placeholders.params), None)
+        pending = next(iter(self.step.placeholders.params), None)
         if pending is not None:
             raise HSDPError(
                 f"{action} was called while the gradient of '{pending.name}' is pending from no_sync(). "
@@ -116,18 +116,18 @@ class Runtime:
         call, residency, mode = self.new_call(unit, borrowed), self.residency, self.coordinator.mode
         if call.phase is Phase.REPLAY:  # it leaves the recorded order and backward's predictions alone
             self.backward.enter()
-            if not (unit.buffers and self.backward.is_open(unit)):
+            if not (unit.weights.buffers and self.backward.is_open(unit)):
                 residency.unshard(unit, Phase.REPLAY)
             return call
-        if not (self._in_pass and self.stack):  # a pass whose first gather raised never came to its end
+        if not (self.stack and self.step.is_in(State.FORWARD)):  # a pass whose first gather raised has no end
             self._begin_pass(unit, entry)
         # A look at weights that are unsharded anyway may happen on some ranks only, so it is not recorded.
-        is_recorded = not borrowed or unit.residency is not Residency.UNSHARDED
+        is_recorded = not borrowed or unit.weights.residency is not Residency.UNSHARDED
         if is_recorded:
             if self._last_unit is not None:
                 mode.note_order(self._last_unit.id, unit.id)
             self._last_unit = unit
-            residency.ahead = self._orders[mode].advance(unit, unit.options.prefetch)
+            residency.ahead = self._orders[mode].advance(unit, unit.policy.prefetch)
         residency.unshard(unit, Phase.FORWARD, prefetch=is_recorded)
         if not borrowed:
             self._share_reduction(call, entry)
@@ -136,26 +136,27 @@ class Runtime:
 
     def begin_method(self) -> None:
         """Start a method that may not compute at all. Nothing is gathered until it reads a weight."""
-        self._in_pass &= bool(self.stack)
+        if not self.stack:
+            self.step.leave(State.FORWARD)
         self.stack.append([])
 
     def _begin_pass(self, unit: Unit, entry: object) -> None:
         self.catch_up()
         mode = self.coordinator.mode
-        mode.is_stepping = False  # a step that raised never said that it had ended
-        mode.begin_forward()
+        self.step.leave(State.STEPPING)  # a step that raised never said that it had ended
+        self.step.enter(State.FORWARD)
+        doing = mode.begin_forward(unit)
         mode.peers.drop_wholes()
         self._orders[mode].restart(entry)
-        self._in_pass, self._last_unit = True, None
+        self._last_unit = None
         # A chunked loss calls the head after the model has returned. Such a call goes on with the last pass.
-        goes_on = unit.residency is Residency.UNSHARDED and not (unit.is_root or unit.traits.holds_units)
+        goes_on = unit.weights.residency is Residency.UNSHARDED and not (
+            unit.is_root or unit.structure.holds_units
+        )
         goes_on = goes_on and self._backwards_seen == self.backward.serial and unit in self._tail()
         if not goes_on:
             self._last_call, self._begun, self._backwards_seen = None, {}, self.backward.serial
-        if goes_on or self.is_accumulating:
-            self.residency.revalidate(mode)
-        else:
-            self.residency.invalidate()
+        self.residency.revalidate(mode, doing)
         for other in self.reducer.viewed:
             self.refresh_views(other)
 
@@ -173,11 +174,11 @@ class Runtime:
         unit, last = call.unit, self._last_call
         if last is not None and last.unit is unit:
             call.until = last.until
-        if unit.traits.members > 1:
+        if unit.structure.members > 1:
             first, called = self._begun.setdefault(unit, (call.until, set()))
             call.until = min(call.until, first)
             called.add(entry)
-            if len(called) >= unit.traits.members:
+            if len(called) >= unit.structure.members:
                 del self._begun[unit]
                 self._stop_holding({unit})
             elif unit not in self._held_for_members:
@@ -195,26 +196,25 @@ class Runtime:
             call.previous, self._last_call = self._last_call, call
 
     def end_pass(self, outermost: Unit, failed: bool) -> None:
-        if not self._in_pass:
+        step, residency = self.step, self.residency
+        if not step.is_in(State.FORWARD):
             return
-        self._in_pass, residency = False, self.residency
+        step.leave(State.FORWARD)
         self._stop_holding(self._held_for_members)
         residency.finish_prefetches()
+        if failed and not step.is_in(State.BACKWARD):
+            residency.reshard_idle()  # the ranks may have come unequally far
         if self._last_call is not None:
             self.backward.last_call = self._last_call
             # Resharding the tail would only have it gathered again. A model of one unit may be one of many.
-            residency.evict(*([] if outermost.is_root and not outermost.traits.holds_units else self._tail()))
-        elif self.is_accumulating:
+            residency.evict(
+                *([] if outermost.is_root and not outermost.structure.holds_units else self._tail())
+            )
+        elif not step.sync or step.state is State.ACCUMULATING:  # the next micro-batch can use the weights
             residency.evict()
         else:
             residency.reshard_idle()
         self.pool.release_idle()
         self.pool.accelerator.finish_host_copies()
-        try:
-            self.coordinator.mode.end_forward(failed)
-        except HSDPError:
-            # What is gathered is a mixture of units, and the ranks have learnt different orders.
-            for runtime in self.coordinator.runtimes():
-                runtime.residency.reshard_idle()
-                runtime.forget_order()
-            raise
+        if self.coordinator.mode.end_forward() and not failed:
+            self.coordinator.compare_logs("ending a forward", "its output would be wrong")

@@ -56,19 +56,19 @@ class SavedWeightHooks:
         on_unpack: Callable[[], object] | None,
     ) -> None:
         self._runtime, self._call, self._on_unpack = runtime, call, on_unpack
-        self._groups = {storage_id(buffer): index for index, buffer in enumerate(call.unit.buffers)}
+        self._groups = {storage_id(buffer): index for index, buffer in enumerate(call.unit.weights.buffers)}
         parent = outer and getattr(outer[0], "__self__", None)
         self._outer: Any = parent._outer if isinstance(parent, SavedWeightHooks) else outer
         #: The weights behind the casts that a `CastWatcher` has seen.
         self.casts: WeakKeyDictionary[torch.UntypedStorage, tuple[int, Geometry]] | None = None
         self._is_plain = not (call.unit.is_parallel or call.unit.is_encoded)
-        self._may_cast = torch.float32 in [buffer.dtype for buffer in call.unit.buffers]
+        self._may_cast = torch.float32 in [buffer.dtype for buffer in call.unit.weights.buffers]
 
     def locate(self, tensor: torch.Tensor) -> tuple[int, Geometry] | None:
         """The group and the place of a weight or a view of one."""
         group, dtype = self._groups.get(storage_id(tensor)), tensor.dtype
         # A complex view may be conjugated lazily, which its geometry does not tell.
-        if group is None or dtype is not self._call.unit.buffers[group].dtype or dtype.is_complex:
+        if group is None or dtype is not self._call.unit.weights.buffers[group].dtype or dtype.is_complex:
             return None
         return group, (tensor.shape, tensor.stride(), tensor.storage_offset())
 
@@ -90,10 +90,10 @@ class SavedWeightHooks:
             is_weight = any(storage_id(part) in self._groups for part in parts)
             return _SavedSubclass(blueprint, [*map(self.pack, parts)]) if is_weight else None
         unit, group = self._call.unit, self._groups.get(storage_id(tensor))
-        if group is None or unit.buffers[group].dtype is not torch.uint8:
+        if group is None or unit.weights.buffers[group].dtype is not torch.uint8:
             return None
         offset = int(tensor.storage_offset())
-        param = unit.groups[group].param_at(unit.buffers[group], offset * tensor.itemsize)
+        param = unit.groups[group].param_at(unit.weights.buffers[group], offset * tensor.itemsize)
         saved = _SavedWeight(group, (tensor.shape, tensor.stride(), offset), param.counter)
         saved.dtype = tensor.dtype
         return saved
@@ -110,7 +110,7 @@ class SavedWeightHooks:
         if place is None:
             return None
         group, (_, _, offset) = place
-        saved = _SavedWeight(*place, unit.groups[group].param_at(unit.buffers[group], offset).counter)
+        saved = _SavedWeight(*place, unit.groups[group].param_at(unit.weights.buffers[group], offset).counter)
         if is_cast:
             saved.cast = local.dtype, (local.shape, local.stride(), local.storage_offset())
         if local is not tensor:
@@ -152,11 +152,11 @@ class SavedWeightHooks:
         is_backward = task != -1
         if is_backward and backward.open_calls.get(self._call) != task:
             backward.open(self._call)
-        if not (is_backward and unit.buffers):
+        if not (is_backward and unit.weights.buffers):
             self._runtime.residency.unshard(unit, Phase.REPLAY)
         if version_of(saved.counter) != saved.version and not self._outer:
             raise self._modified(f"weight of shape {list(saved.geometry[0])}", saved.counter, saved.version)
-        buffer = unit.buffers[saved.group]
+        buffer = unit.weights.buffers[saved.group]
         weight = (buffer if saved.dtype is None else buffer.view(saved.dtype)).as_strided(*saved.geometry)
         if saved.cast is not None:
             weight = weight.to(saved.cast[0]).as_strided(*saved.cast[1])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
-from weakref import ref
+from weakref import WeakValueDictionary, ref
 
 import torch
 
@@ -14,13 +14,17 @@ from ..compat import autograd
 from ..compat.autograd import internal
 from ..compat.tensors import base_of
 from ..errors import HSDPError
+from ..host.channel import HostChannel
 from ..params.encoding import PLAIN
+from ..params.gradients import Late
 from ..params.param import ShardedParam, local_part
 from .backward import Backward, Call, PostBackwardFunction
 from .direct import route_direct_gradient
-from .residency import Phase, Unit
+from .residency import Phase
 from .runtime import Runtime
 from .saved_weights import CastWatcher, SavedWeightHooks
+from .step import State
+from .unit import Unit
 
 #: Puts a unit's weights on its modules, and returns what takes them off again.
 Show = Callable[[list[torch.Tensor]], Callable[[], None]]
@@ -31,18 +35,27 @@ _OUTPUT_OF = "hsdp_runtime.output_of"
 _is_exposed = attrgetter("exposed")
 
 
+class Registry:
+    """The schedulers on one set of ranks, by unit id."""
+
+    def __init__(self, channel: HostChannel) -> None:
+        self.schedulers: WeakValueDictionary[int, HSDPScheduler] = WeakValueDictionary()
+
+
+def scheduler_of(param: ShardedParam) -> "HSDPScheduler | None":
+    scheduler = param.scheduler()
+    return scheduler if isinstance(scheduler, HSDPScheduler) else None
+
+
 class HSDPScheduler:
     """Drives one unit: unshards it before it computes, and has backward unshard, reduce and reshard it."""
-
-    #: What shows the weights on the modules. It owns the scheduler, and sets this.
-    binding: ref[Any]
 
     def __init__(self, unit: Unit, runtime: Runtime) -> None:
         self.unit, self.runtime = unit, runtime
         #: What hides the weights that an enclosing call has borrowed.
         self._loan: Callable[[], None] | None = None
         runtime.register(unit)
-        unit.coordinator.schedulers[unit.id] = self
+        unit.coordinator.channel.shared(Registry).schedulers[unit.id] = self
         for param in unit.params:
             param.scheduler = ref(self)
 
@@ -56,6 +69,13 @@ class HSDPScheduler:
     @property
     def name(self) -> str:
         return self.unit.name
+
+    @property
+    def is_stepping(self) -> bool:
+        return self.runtime.step.is_in(State.STEPPING)
+
+    def require_no_lost_write(self) -> None:
+        self.unit.weights.edits.require_none_lost()
 
     def move_to(self, runtime: Runtime, name: str) -> None:
         """Become a part of the model that a later `hsdp()` call shards."""
@@ -101,7 +121,7 @@ class HSDPScheduler:
             # Inside a non-reentrant checkpoint autograd saves nothing, so the first unit needs no hooks.
             is_first = builds_graph and outer is not None and autograd.claim_checkpoint(outer)
             undo.append(self._show(call, show, is_first and autograd.is_recomputation(outer)))
-            lets_weights_go = unit.traits.reshards_after_forward and unit.params and not is_first
+            lets_weights_go = unit.policy.reshards_after_forward and unit.params and not is_first
             if builds_graph and (lets_weights_go or on_unpack):
                 self._keep_weights_out_of_the_graph(SavedWeightHooks(runtime, call, outer, on_unpack), undo)
         except BaseException:
@@ -113,7 +133,7 @@ class HSDPScheduler:
         autograd.lift_hooks_for_transforms(SavedWeightHooks)
         autograd.push_saved_tensor_hooks(hooks.pack, hooks.unpack)
         undo.append(autograd.pop_saved_tensor_hooks)
-        if torch.is_autocast_enabled(self.unit.pool.accelerator.device.type) and any(
+        if torch.is_autocast_enabled(self.unit.weights.pool.accelerator.device.type) and any(
             group.format.compute_dtype is torch.float32
             and len(param.shape) > 1
             and not param.param.requires_grad
@@ -202,14 +222,12 @@ class HSDPScheduler:
     def unsharded_buffer(self, param: ShardedParam) -> torch.Tensor:
         """The buffer that holds the parameter's weight, for a view that is used after the unit's forward."""
         unit = self.unit
-        if not unit.buffers:
+        if not unit.weights.buffers:
             self.runtime.residency.unshard(unit, Phase.REPLAY)
-        return next(
-            each for group, each in zip(unit.groups, unit.buffers, strict=True) if param in group.params
-        )
+        return unit.weights.buffers[unit.groups.index(unit.group_of(param))]
 
     def expect_direct_gradient(self, param: ShardedParam) -> None:
-        route_direct_gradient(param)
+        route_direct_gradient(param, partial(_receive_directly, ref(param)))
 
     def before_rebind(self, param: ShardedParam, converts: bool) -> None:
         """The parameter's shard is about to move to other memory, and with `converts` to another format."""
@@ -219,34 +237,33 @@ class HSDPScheduler:
                 raise HSDPError(
                     f"'{param.name}' cannot be converted while it is unsharded. Do it between calls."
                 )
-            self.runtime.reducer.discard_all()
+            self.runtime.reducer.start_afresh()
             self.runtime.residency.reshard(self.unit)
-            self.unit.edits.outdate([param])
+            self.unit.weights.edits.outdate([param])
 
     def after_rebind(self, param: ShardedParam, converts: bool) -> None:
         if converts:
             self.unit.regroup()
             self.runtime.register(self.unit)
-        elif (group := next(each for each in self.unit.groups if param in each.params)).shard is not None:
-            group.shard = None
-            self.unit.find_memory()
+        else:
+            self.unit.group_of(param).shard.flat = None
 
     @internal()
     def _show(self, call: Call, show: Show, throwaway: bool) -> Callable[[], None]:
         unit, residency = self.unit, self.runtime.residency
-        unit.edits.require_none_lost()
-        weights = self.runtime.backward.connect(call, unit.weights(unit.buffers), throwaway)
-        if unit.full_precision:
-            unit.edited_wholes.update(unit.edits.take())
+        unit.weights.edits.require_none_lost()
+        weights = self.runtime.backward.connect(call, unit.weights.views(unit.weights.buffers), throwaway)
+        if unit.weights.full_precision:
+            unit.weights.edited_wholes.update(unit.weights.edits.take())
         hide = show(weights)
         residency.hold(unit)
-        unit.edits.shows += 1
+        unit.weights.edits.shows += 1
 
         def hide_and_keep_edits() -> None:
             hide()
             residency.let_go(unit)
-            unit.edits.shows -= 1
-            if (edited := unit.edits.take()) or any(map(_is_exposed, unit.params)):
+            unit.weights.edits.shows -= 1
+            if (edited := unit.weights.edits.take()) or any(map(_is_exposed, unit.params)):
                 self._keep_edits(weights, edited)
 
         return hide_and_keep_edits
@@ -263,10 +280,18 @@ class HSDPScheduler:
                     "have it computed in fp32: before hsdp(), list its name in the model's "
                     "_keep_in_fp32_modules_strict."
                 )
-            elif self.unit.full_precision:  # leaving `unsharded()` writes the shards
-                self.unit.edited_wholes.update(edited)
+            elif self.unit.weights.full_precision:  # leaving `unsharded()` writes the shards
+                self.unit.weights.edited_wholes.update(edited)
             elif was_exposed or param in edited:
-                param.write_back(local_part(weight))
+                self.unit.group_of(param).write_back(param, local_part(weight))
+
+
+def _receive_directly(link: ref[ShardedParam], grad: torch.Tensor) -> None:
+    """Keep the gradient of a loss term that was computed on the parameter itself."""
+    if (param := link()) is not None and (scheduler := scheduler_of(param)) is not None:
+        param.grad_had_history |= grad.requires_grad
+        earlier = scheduler.unit.gradients.hooked.pop((autograd.backward_id(), param), None)
+        scheduler.runtime.backward.receive_late(scheduler.unit, Late(param, grad.detach(), earlier))
 
 
 def _note_place(call: Call) -> None:

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from ..compat.autograd import internal
 from ..errors import HSDPError
 from ..params.param import ShardedParam
-from .residency import Residency
 from .scheduler import HSDPScheduler, Show
 
 
@@ -31,7 +30,9 @@ class _Wholes:
 
     def __init__(self, scheduler: HSDPScheduler, writeback: bool) -> None:
         self.unit = unit = scheduler.unit
-        self.weights = dict(zip(unit.params, unit.weights(unit.full_precision, as_stored=True), strict=True))
+        self.weights = dict(
+            zip(unit.params, unit.weights.views(unit.weights.full_precision, as_stored=True), strict=True)
+        )
         if writeback:
             self._checksums = self._take_checksums()
 
@@ -48,8 +49,8 @@ class _Wholes:
     def edited(self) -> list[bool]:
         """For each parameter, whether this rank has written its weight."""
         unit = self.unit
-        unit.refresh_full_precision()
-        counted = unit.edited_wholes.union(unit.edits.take())
+        unit.weights.refresh_full_precision()
+        counted = unit.weights.edited_wholes.union(unit.weights.edits.take())
         differs = (self._take_checksums() != self._checksums).tolist()
         return [param in counted or flag for param, flag in zip(unit.params, differs, strict=True)]
 
@@ -58,25 +59,27 @@ class _Wholes:
 def _show(scheduler: HSDPScheduler, show: Show, writeback: bool) -> Iterator[_Wholes]:
     unit, runtime = scheduler.unit, scheduler.runtime
     runtime.catch_up()
-    unit.edits.require_none_lost()
-    is_outermost = not unit.full_precision
+    unit.weights.edits.require_none_lost()
+    is_outermost = not unit.weights.full_precision
     if is_outermost:
         runtime.residency.reshard(unit)
-        unit.notice_edits()
-        unit.full_precision, unit.residency = unit.gather_full_precision(), Residency.FULL_PRECISION
-    hide = show(runtime.backward.connect(runtime.new_call(unit, True), unit.weights(unit.full_precision)))
+        unit.weights.enter_full_precision()
+    hide = show(
+        runtime.backward.connect(
+            runtime.new_call(unit, True), unit.weights.views(unit.weights.full_precision)
+        )
+    )
     runtime.residency.hold(unit)
-    unit.edits.shows += 1
+    unit.weights.edits.shows += 1
     try:
         yield _Wholes(scheduler, writeback)
     finally:
         hide()
-        unit.edits.shows -= 1
+        unit.weights.edits.shows -= 1
         runtime.residency.let_go(unit)
-        unit.reshard()
+        unit.weights.reshard()
         if is_outermost:
-            unit.edits.take()
-            unit.full_precision, unit.edited_wholes, unit.residency = [], set(), Residency.SHARDED
+            unit.weights.leave_full_precision()
 
 
 @torch.no_grad()
@@ -101,9 +104,9 @@ def _write_back(units: list[_Wholes]) -> None:
         )
     for param in edited:
         param.topology.broadcast(weights[param], f"the edited weight '{param.name}'")
-        param.origin.note_change()
+        param.origin.note_write()
         param.local.copy_(weights[param][param.rows])
         param.uninitialised = False
     for each in units:
-        each.unit.edits.take()
-        each.unit.edited_wholes.clear()
+        each.unit.weights.edits.take()
+        each.unit.weights.edited_wholes.clear()

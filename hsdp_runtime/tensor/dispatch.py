@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.distributed import ReduceOp
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
 from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import current_device
@@ -62,7 +62,7 @@ def run(op: Operator, args: Args, kwargs: Kwargs) -> Any:
         first = min(written, key=attrgetter("role"))
         first.before_write()
         for origin in written:
-            origin.note_change()
+            origin.note_write()
     # A view stays sharded, since a write to it must reach the shard.
     elif in_function and facts.kind not in (Kind.VIEW, Kind.COMPOSITE):
         return on_plain(op, facts, args, kwargs)
@@ -105,9 +105,6 @@ def _elementwise(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
         if not others and isinstance(result, ShardedTensor):
             _note_recipe(result, op, facts, args, kwargs, operands)
         return result
-    for tensor in written:
-        if isinstance(tensor, ShardedTensor):
-            tensor.origin.written = True
     return result if result is None else lead if len(written) == 1 else tuple(written)
 
 
@@ -144,8 +141,6 @@ def _on_lists(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
             is_ours = any(isinstance(each, ShardedTensor) for each in tensors_among([*one, *kwargs.values()]))
             results += (_elementwise(op, facts, one, kwargs) if is_ours else op(*one, **kwargs)) or ()
     written: list[Any] = [each for each in facts.written(args, kwargs) if isinstance(each, ShardedTensor)]
-    for tensor in written:
-        tensor.origin.written = True
     increment_version(written)  # autograd counts no writes to lists of tensor subclasses
     return None if facts.writes else results
 
@@ -240,10 +235,7 @@ def _without_dims(tensor: ShardedTensor, reduced: set[int], keeps: bool, local: 
     """The result of a reduction along dimensions that are not cut. It is still sharded."""
     spec, kept = spec_of(tensor), [dim for dim in range(tensor.dim()) if keeps or dim not in reduced]
     shape = torch.Size(1 if dim in reduced else tensor.shape[dim] for dim in kept)
-    placements = list(spec.placements)
-    for cut in cuts_of(spec):
-        if kept.index(cut.dim) != cut.dim:
-            placements[cut.axis] = Shard(kept.index(cut.dim))
+    placements = placement.moved(spec, kept.index)
     return ShardedTensor.wrap(
         local.contiguous(), make_spec(spec.mesh, placements, shape, local.dtype), tensor.origin.derived
     )

@@ -22,11 +22,25 @@ class Role(IntEnum):
     DERIVED = 2  # computed from either, as an optimizer's state is
 
 
+class Epoch:
+    """Every write raises it, and no read changes it."""
+
+    __slots__ = ("is_handed_out", "value")
+
+    def __init__(self) -> None:
+        self.value = 0
+        #: `to_local()` has been called, and its result may have been written or may still be alive.
+        self.is_handed_out = False
+
+
 class Owner(Protocol):
     """The record that the runtime keeps of a parameter."""
 
     param: Any
     param_dtype: torch.dtype | None
+
+    @property
+    def is_stepping(self) -> bool: ...
 
     def rebind(self, local: Tensor) -> None: ...
 
@@ -74,8 +88,6 @@ class Peers:
 class Origin:
     """A parameter has three. Its aliases share one, those of its gradient another, and all else the third."""
 
-    #: How often the local tensor of any parameter has been handed out, and so may have been written.
-    exposures: ClassVar[int] = 0
     #: For the tensors that compiled code makes, whose parameter is not known.
     by_mesh: ClassVar[dict[DeviceMesh, "Origin"]] = {}
 
@@ -86,10 +98,8 @@ class Origin:
         self.is_param, self.peers = role is Role.PARAMETER, topology.channel.shared(Peers)
         #: The parameter's unit and its index there, which are equal on all ranks.
         self.number = 0, 0
-        #: An operator has written the tensor since the scheduler last looked.
-        self.written = False
-        #: `to_local()` has been called, and its result may still be alive.
-        self.is_handed_out = False
+        #: A parameter shares it with those that travel with it.
+        self.epoch = Epoch()
         self._changed: Stamp = 0, 0
         self.derived: Origin = self
         self.gradient: Origin = self
@@ -97,6 +107,14 @@ class Origin:
             self.derived = Origin(name, topology, owner, Role.DERIVED)
             self.gradient = Origin(name, topology, owner, Role.GRADIENT)
             self.gradient.derived = self.derived
+
+    def rename(self, name: str) -> None:
+        self.name = self.gradient.name = self.derived.name = name
+
+    @property
+    def is_stepping(self) -> bool:
+        owner = self.owner()
+        return owner is not None and owner.is_stepping
 
     def set_number(self, unit_id: int, index: int) -> None:
         self.number = self.gradient.number = self.derived.number = unit_id, index
@@ -120,11 +138,16 @@ class Origin:
         return self._changed if self._changed[0] == generation else (generation, 0)
 
     def note_change(self) -> None:
+        """The values may have changed, though perhaps on this rank alone."""
         generation, count = self.stamp
         self._changed = generation, count + 1
+
+    def note_write(self) -> None:
+        self.note_change()
+        self.epoch.value += 1
 
     def before_write(self) -> None:
         """Other ranks may not have finished with the values that this one is about to overwrite or drop."""
         if self.role is not Role.DERIVED:
             self.peers.turns.before_write(self)
-        self.note_change()
+        self.note_write()

@@ -1,14 +1,16 @@
 """How a DTensor's local tensor relates to the whole: which part it is, gathering, and local views."""
 
+from collections.abc import Callable
+from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Placement, Replicate
 
 from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import current_device
-from ..compat.tensors import Spec, make_spec, pieces_cut_first
+from ..compat.tensors import Spec, make_spec, pieces_cut_first, shard_within
 
 
 def shard_range(length: int, ranks: int, rank: int) -> tuple[int, int]:
@@ -100,16 +102,24 @@ def match_replicas(local: Tensor, spec: Spec) -> None:
             local.copy_(message)
 
 
+def moved(spec: Spec, new_dim: Callable[[int], int]) -> list[Placement]:
+    """The placements of a result in which each dimension that is cut has its `new_dim`."""
+    placements = list(spec.placements)
+    for cut in cuts_of(spec):
+        placements[cut.axis] = shard_within(pieces_cut_first(placements[cut.axis]), new_dim(cut.dim))
+    return placements
+
+
 def local_view(local: Tensor, spec: Spec, view: Tensor) -> tuple[Tensor, Spec] | None:
     """This rank's part of a view of the whole, if one of the view's dimensions still runs along the cut.
 
     `view` has no data. Its offset counts from the first element of the tensor that it was taken from.
     """
     cuts = cuts_of(spec)
-    if len(cuts) != 1 or view.dtype is not local.dtype or not view.numel():
+    if len({cut.dim for cut in cuts}) != 1 or view.dtype is not local.dtype or not view.numel():
         return None
-    (axis, cut_dim, rows, start, stop), sizes, strides = cuts[0], list(view.shape), view.stride()
-    step, divides = spec.stride[cut_dim], rows % spec.mesh.size(cuts[0].axis) == 0
+    (_, cut_dim, rows, _, _), sizes, strides = cuts[0], list(view.shape), view.stride()
+    step, divides = spec.stride[cut_dim], rows % prod(spec.mesh.size(cut.axis) for cut in cuts) == 0
     reach = int(view.storage_offset()) + sum(
         (n - 1) * stride for n, stride in zip(sizes, strides, strict=True)
     )
@@ -117,8 +127,8 @@ def local_view(local: Tensor, spec: Spec, view: Tensor) -> tuple[Tensor, Spec] |
         per_row, rest = divmod(size, rows)
         follows_cut = not rest and per_row * stride == step and (per_row == 1 or divides)
         if follows_cut and reach - (rows - 1) * step < step:
-            sizes[dim] = (stop - start) * per_row
-            placements = [Shard(dim) if at == axis else old for at, old in enumerate(spec.placements)]
+            sizes[dim] = local.shape[cut_dim] * per_row
+            placements = moved(spec, {cut_dim: dim}.__getitem__)
             part = local.as_strided(sizes, strides, local.storage_offset() + view.storage_offset())
             return part, make_spec(spec.mesh, placements, view.shape, view.dtype, strides)
     return None

@@ -141,7 +141,7 @@ class ShardedTensor(DTensor):
         self.origin.note_change()  # the program may write the result
         if not self.origin.is_param:
             return local
-        Origin.exposures, self.origin.is_handed_out = Origin.exposures + 1, True
+        self.origin.epoch.is_handed_out = True
         # An alias counts as a user of the memory for as long as the program holds it.
         return local.detach() if local is local_of(self) else local
 

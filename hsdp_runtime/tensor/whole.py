@@ -211,7 +211,6 @@ def _write_back(tensor: ShardedTensor, wholes: Wholes, becomes_own: bool, matche
                 each.__class__ = OwnTensor
     elif is_sharded(root):
         local_of(root).copy_(part_of(wholes.of(root), spec_of(root)))
-    root.origin.written = True
     if root.shard_number is not None:
         root.shard_number = None
     if matches:

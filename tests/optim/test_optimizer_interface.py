@@ -23,7 +23,7 @@ from optim_support import (
 from ranks import on_ranks
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Replicate
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hsdp_runtime import HSDPError, OptimizerSwapConfig, build_optimizer, hsdp
@@ -137,7 +137,10 @@ def test_state_resumes_bit_for_bit_with_or_without_swap():
         train(model, optimizer, range(2))
         torch.save(optimizer.state_dict(), file := io.BytesIO())
         saved = torch.load(io.BytesIO(file.getvalue()))
-        assert all(isinstance(saved["state"][1][key], DTensor) for key in ("exp_avg", "main_param"))
+        assert all(
+            saved["state"][1][key].shape == [*model.parameters()][1].shape
+            for key in ("exp_avg", "main_param")
+        )
         fresh = build_optimizer(resumed, optim.AdamW, fp32_main_params=True, swap=loading)
         resumed.load_state_dict(model.state_dict())
         fresh.load_state_dict(saved)

@@ -10,7 +10,7 @@ from training import ShardedTrainer, Trainer
 
 from hsdp_runtime.comm.collectives import Communicator
 from hsdp_runtime.comm.mesh import Topology
-from hsdp_runtime.params import layout
+from hsdp_runtime.routes import layout
 
 
 @contextmanager

@@ -62,7 +62,7 @@ def averaged_by_hand(state, dtype, micro_batches):
     ],
 )
 def test_half_precision_gradients_are_summed_in_fp32(device, shape, level, options, collectives, monkeypatch):
-    monkeypatch.setattr("hsdp_runtime.params.reduction._PIECE_BYTES", MIB)  # so that there are several pieces
+    monkeypatch.setattr("hsdp_runtime.routes.reduce._PIECE_BYTES", MIB)  # so that there are several pieces
 
     def check():
         model = Net(Large, depth=2)

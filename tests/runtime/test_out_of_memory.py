@@ -93,7 +93,7 @@ def test_every_allocation_of_a_step_may_fail(stays_full):
 @pytest.mark.parametrize("setup", SETUPS)
 @on_ranks(4, device="npu", limit=900)
 def test_allocations_may_fail_in_every_setup(setup, monkeypatch):
-    monkeypatch.setattr("hsdp_runtime.params.layout._large_bytes", lambda *_: 2**16)
+    monkeypatch.setattr("hsdp_runtime.routes.layout._large_bytes", lambda *_: 2**16)
     model = hsdp(Net(Heavy, depth=2), make_mesh(2, 2), **SETUPS[setup])
     assert len(fail_in_turn(model, [data(0), data(1)], STRIDE)) > 5
 

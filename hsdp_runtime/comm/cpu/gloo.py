@@ -25,6 +25,7 @@ class PointToPointCommunicator(Communicator):
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         super().__init__(process_group, exchanges=True)
+        self.uses_all_to_all = False
         ranks, links = tuple(dist.get_process_group_ranks(process_group)), _links.setdefault(self.channel, {})
         if ranks not in links:
             name = f"hsdp/{self.channel.name}/{ranks[0]}/{hash(ranks)}"
@@ -41,7 +42,11 @@ class PointToPointCommunicator(Communicator):
             rows[self.rank].copy_(shard)
 
     def reduce_scatter(
-        self, transfer: Transfer, totals: Sequence[Tensor], messages: Sequence[Tensor]
+        self,
+        transfer: Transfer,
+        totals: Sequence[Tensor],
+        messages: Sequence[Tensor],
+        received: Sequence[Tensor] = (),
     ) -> None:
         for total, message in zip(totals, messages, strict=True):
             rows = message.view(self.size, -1).unbind()

@@ -9,6 +9,7 @@ import torch
 
 from ..comm.cpu.copies import packing_class
 from ..comm.packing import WEIGHT_ALIGNMENT, Packing, chunk_numel, round_up
+from ..compat.tensors import contiguous_strides
 
 # HCCL prefers each rank's part of a message in multiples of 512 bytes.
 _ALIGNMENT_BYTES = 512
@@ -148,6 +149,14 @@ class ShardLayout:
         #: How a shard splits into the parts that travel.
         self.splits = [width for width in (packed.width, *(span // ranks for _, span in self.spans)) if width]
 
+    def parts(self, shard: torch.Tensor, shapes: Sequence[torch.Size]) -> list[torch.Tensor]:
+        """This rank's part of each tensor, as a view of a flat `shard`. `shapes` are those of the parts."""
+        return _views(shard, self.offsets, shapes)
+
+    def wholes(self, buffer: torch.Tensor, shapes: Sequence[torch.Size]) -> list[torch.Tensor]:
+        """Each tensor, as a view of an unsharded `buffer`."""
+        return _views(buffer, self.starts, shapes)
+
     def as_rows(self, tensors: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         """The unsharded `tensors`, each with the ranks' parts one after another along dimension 0."""
         rows = list(tensors)
@@ -156,6 +165,11 @@ class ShardLayout:
                 order = self.interleaved.get(at)
                 rows[at] = order.as_rows(tensor) if order else tensor.to_dense().flatten(0, self.dims[at])
         return rows
+
+
+def _views(flat: torch.Tensor, starts: list[int], shapes: Sequence[torch.Size]) -> list[torch.Tensor]:
+    base, places = flat.storage_offset(), zip(starts, shapes, strict=True)
+    return [flat.as_strided(shape, contiguous_strides(shape), base + start) for start, shape in places]
 
 
 _in_use: WeakValueDictionary[object, ShardLayout] = WeakValueDictionary()

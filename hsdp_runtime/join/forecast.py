@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .coordinator import Coordinator, Trainable
+from ..params.gradients import Trainable
+from ..scheduler.scheduler import Registry
 
 #: It bounds the collectives that are wasted when a block turns out shorter than the last.
 _LONGEST_RUN = 128
 _REMEMBERED_BLOCKS = 4
+_MOST_PATIENCE = 32
 
 
 class Collective(NamedTuple):
@@ -23,8 +25,8 @@ class Collective(NamedTuple):
 class UnitOrder:
     """Any order of units gives the right result. That of execution keeps ranks that skip units in step."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._schedulers = coordinator.schedulers
+    def __init__(self, registry: Registry) -> None:
+        self._schedulers = registry.schedulers
         #: Pairs of units seen to run one after the other, which the ranks have not compared yet.
         self.new_pairs: set[tuple[int, int]] = set()
         self._pairs: set[tuple[int, int]] = set()
@@ -73,7 +75,8 @@ class Forecast:
 
     def __init__(self) -> None:
         self._blocks: deque[list[Collective]] = deque(maxlen=_REMEMBERED_BLOCKS)
-        # After each wrong forecast, twice as many unanimous blocks must pass before the next.
+        # After each wrong forecast, twice as many unanimous blocks must pass before the next. As many
+        # right ones in a row halve that number again.
         self._patience, self._streak = 1, 0
         self._restart()
 
@@ -96,8 +99,11 @@ class Forecast:
 
     def end_block(self, was_unanimous: bool, was_wrong: bool) -> None:
         self._streak = self._streak + 1 if was_unanimous and not was_wrong else 0
+        if self._streak >= 2 * self._patience > 2:
+            self._patience //= 2
+            self._streak = self._patience
         if was_wrong:
-            self._patience *= 2
+            self._patience = min(2 * self._patience, _MOST_PATIENCE)
             self._blocks.clear()
         elif was_unanimous and self._issued and self._issued not in self._blocks:
             self._blocks.append(self._issued)

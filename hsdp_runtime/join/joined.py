@@ -10,7 +10,7 @@ All ranks then raise, having issued the same collectives.
 
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import partial
@@ -21,16 +21,18 @@ import torch
 import torch.distributed as dist
 
 from ..errors import HSDPError, OutOfMemoryError
-from ..host.channel import Turn
+from ..host.channel import HostChannel, Turn
 from ..host.position import at_program_line
 from ..host.report import rank_list
+from ..params.gradients import Trainable
+from ..scheduler.coordinator import Coordinator, Lockstep, Named, coordinator_of
+from ..scheduler.runtime import Runtime
+from ..scheduler.scheduler import PLACE, HSDPScheduler, Registry
+from ..scheduler.step import State
+from ..scheduler.unit import UNIT_ID_BITS
 from ..tensor.origin import Origin
 from . import memory
-from .coordinator import Coordinator, Lockstep, Trainable
 from .forecast import Collective, Forecast, UnitOrder
-from .reducer import trainable_in
-from .residency import UNIT_ID_BITS, Unit
-from .scheduler import PLACE, HSDPScheduler
 
 
 class Need(IntEnum):
@@ -57,26 +59,31 @@ _REPORT = "hsdp_report"
 class Joined(Lockstep):
     finishes_gradients = False
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        super().__init__(coordinator.channel)
-        self._schedulers, self.runtimes = coordinator.schedulers, coordinator.runtimes
-        self._order, self._forecast = UnitOrder(coordinator), Forecast()
+    def __init__(self, channel: HostChannel) -> None:
+        super().__init__(channel)
+        self._schedulers, self._models = channel.shared(Registry).schedulers, coordinator_of(channel).models
+        self._order, self._forecast = UnitOrder(channel.shared(Registry)), Forecast()
         #: The collectives that all ranks have agreed to issue next.
         self._run: deque[Collective] = deque()
         self._is_unanimous, self._left_run = True, False
-        # What a failed backward had added to the other ranks' shards cannot be taken back.
-        self._is_spoiled = False
-        #: What serves an agreed collective that an error broke off, and how many launches it had made.
-        self._interrupted: tuple[Callable[[], None], int] | None = None
+        #: What issues an agreed collective that an error has kept this rank from.
+        self._interrupted: Callable[[], None] | None = None
         #: Makes the error that has ended this block on all ranks. An error that is kept here or in a local
         #: variable would form a cycle with its traceback, whose frames hold the failed step's memory.
         self._failure: Callable[[], HSDPError] | None = None
 
-    def admit_gather(self, unit_id: int, forward: bool, sync: bool) -> None:
-        self._take(Collective(unit_id, None, forward, sync))
+    def runtimes(self) -> list[Runtime]:
+        return [model for model in self._models if isinstance(model, Runtime)]
 
-    def admit_prefetch(self, unit_id: int, forward: bool, sync: bool) -> bool:
-        wanted = Collective(unit_id, None, forward, sync)
+    @property
+    def _has_failed(self) -> bool:
+        return any(runtime.step.is_in(State.FAILED) for runtime in self.runtimes())
+
+    def admit_gather(self, unit: Named, forward: bool, sync: bool) -> None:
+        self._take(Collective(unit.id, None, forward, sync))
+
+    def admit_prefetch(self, unit: Named, forward: bool, sync: bool) -> bool:
+        wanted = Collective(unit.id, None, forward, sync)
         if self._interrupted is not None:
             self._resume()
         if not self._run:
@@ -87,15 +94,15 @@ class Joined(Lockstep):
             self._forecast.note(self._run.popleft())
         return is_next
 
-    def admit_reduction(self, unit_id: int, trainable: Trainable, sync: bool) -> tuple[Trainable, bool]:
-        agreed = self._take(Collective(unit_id, trainable, False, sync))
+    def admit_reduction(self, unit: Named, trainable: Trainable, sync: bool) -> tuple[Trainable, bool]:
+        agreed = self._take(Collective(unit.id, trainable, False, sync))
         return agreed.trainable or trainable, agreed.sync
 
     def note_order(self, earlier_id: int, later_id: int) -> None:
         self._order.note(earlier_id, later_id)
 
-    def end_forward(self, failed: bool) -> None:
-        pass
+    def end_forward(self) -> bool:
+        return False
 
     def meet(self, doing: str) -> None:
         self.settle(Need.MEET)
@@ -103,8 +110,8 @@ class Joined(Lockstep):
     def maximum(self, values: list[int]) -> None:
         return None
 
-    def any_rank(self, flag: bool) -> bool:
-        return flag  # the others serve a gather that only this rank wants
+    def share_doubts(self, doubts: Sequence[tuple[int, int]], doing: str) -> None:
+        return None
 
     def wait_for_ranks(self, doing: str) -> bool:
         turn = Turn.LATER
@@ -118,18 +125,14 @@ class Joined(Lockstep):
 
     def before_write(self, origin: Origin) -> None:
         """A rank that is still in an earlier micro-batch must gather the old weights."""
-        if origin.is_param and not self.is_stepping and self._wait_for(Need.WRITE) != (Need.WRITE,) * 2:
+        if origin.is_param and not origin.is_stepping and self._wait_for(Need.WRITE) != (Need.WRITE,) * 2:
             raise HSDPError(
                 f"Inside join(), this rank writes '{origin.name}'{at_program_line()}, while another has "
                 "stepped or left the block. Edit weights outside the block, or equally often on every rank."
             )
 
-    def note_failed_backward(self) -> bool:
-        self._is_spoiled = True
-        return False
-
-    def note_interrupted(self, serve: Callable[[], None], launched: int) -> None:
-        self._interrupted = serve, launched
+    def note_interrupted(self, retry: Callable[[], None]) -> None:
+        self._interrupted = retry
 
     def note_zero_grad(self, name: str) -> None:
         raise HSDPError(
@@ -201,7 +204,7 @@ class Joined(Lockstep):
             owner = self._schedulers.get(following.unit_id)
             if following.forward != agreed.forward or owner is None or owner.runtime is not runtime:
                 break
-            if memory.bytes_to_serve(owner.unit, following.trainable) > room:
+            if memory.bytes_to_serve(owner, following.trainable) > room:
                 break
             self._run.append(following)
         return needs, agreed
@@ -211,7 +214,7 @@ class Joined(Lockstep):
         facts: list[list[Any]] = [["refused"], []]
         try:
             # Ranks at different points of a step may have frozen different parameters.
-            own = trainable_in(self._scheduler(proposed.unit_id).unit) if reduces else None
+            own = self._scheduler(proposed.unit_id).unit.gradients.trainable if reduces else None
             self._require_room(proposed._replace(trainable=own))
             facts = [[], [index for index, trains in enumerate(own or ()) if trains]]
         finally:
@@ -225,13 +228,10 @@ class Joined(Lockstep):
 
     def _require_room(self, collective: Collective) -> int:
         """A rank must serve what it has agreed to, even after it has run out of memory. Returns the bytes."""
-        nbytes = memory.bytes_to_serve(self._scheduler(collective.unit_id).unit, collective.trainable)
+        nbytes = memory.bytes_to_serve(self._scheduler(collective.unit_id), collective.trainable)
         if nbytes:
-            memory.require_room(self._units(), nbytes)
+            memory.require_room(self.runtimes(), nbytes)
         return nbytes
-
-    def _units(self) -> list[Unit]:
-        return [scheduler.unit for scheduler in self._schedulers.values()]
 
     def _scheduler(self, unit_id: int) -> HSDPScheduler:
         if unit_id not in self._schedulers:
@@ -246,9 +246,9 @@ class Joined(Lockstep):
         if collective.trainable is None:
             scheduler.runtime.residency.serve(scheduler.unit)
         else:
-            scheduler.runtime.reducer.scatter(scheduler.unit, {}, collective.trainable, collective.sync)
-        if self._is_spoiled:
-            scheduler.runtime.reducer.shed()
+            scheduler.runtime.reducer.scatter(scheduler.unit, collective.trainable, collective.sync)
+        if self._has_failed:
+            scheduler.runtime.reducer.fail()
 
     def settle(self, need: Need) -> None:
         """Wait for all ranks, and then finish the gradients, or discard them if any rank's are spoiled."""
@@ -265,18 +265,17 @@ class Joined(Lockstep):
                     "Inside join(), this rank stepped, clipped, saved or called unsharded(), while another "
                     "has already left the block. Do these after the block, or equally often on every rank."
                 )
-        if self._is_spoiled:
+        if self._has_failed:
             problem = HSDPError(
                 "A call of the model or a backward failed inside join(), so the block's gradients were "
                 "discarded. Catch such errors outside the block."
             )
-        pending = [(unit, each.residency.sync) for each in runtimes for unit in each.reducer.pending]
+        pending = [(unit, each.step.sync) for each in runtimes for unit in each.reducer.pending]
         accumulated = [
-            (unit.id, index, position)
+            (unit.id, index)
             for unit, _ in pending
-            for index, group in enumerate(unit.groups)
-            for position, param in enumerate(group.params)
-            if param in group.accumulated
+            for index, param in enumerate(unit.params if unit.gradients.sums else ())
+            if param in unit.gradients.sums
         ]
         mine: list[list[Any]] = [
             [dist.get_rank()] if problem else [],
@@ -299,17 +298,16 @@ class Joined(Lockstep):
             self.fail(error)
             raise
 
-    def _finish(self, need: Need, accumulated: list[tuple[int, int, int]], due: list[int]) -> None:
+    def _finish(self, need: Need, accumulated: list[tuple[int, int]], due: list[int]) -> None:
         # Level 1 accumulates without telling anyone. From here on all ranks must hold the same parameters.
-        for unit_id, index, position in accumulated:
+        for unit_id, index in accumulated:
             scheduler = self._schedulers[unit_id]
-            group = scheduler.unit.groups[index]
-            group.accumulated.setdefault(group.params[position], None)
+            scheduler.unit.gradients.sums.setdefault(scheduler.unit.params[index], None)
             scheduler.runtime.reducer.pending[scheduler.unit] = None
         if accumulated and due:
-            units = {self._schedulers[unit_id].unit for unit_id, _, _ in accumulated}
-            largest = max(memory.bytes_to_serve(unit, trainable_in(unit)) for unit in units)
-            memory.require_room(self._units(), largest)
+            schedulers = {self._schedulers[unit_id] for unit_id, _ in accumulated}
+            largest = max(memory.bytes_to_serve(each, each.unit.gradients.trainable) for each in schedulers)
+            memory.require_room(self.runtimes(), largest)
             self._negotiate(need, None)
         errors: list[Exception] = []
 
@@ -361,27 +359,27 @@ class Joined(Lockstep):
         if isinstance(error, torch.OutOfMemoryError) and not hasattr(error, _REPORT):
             place = getattr(error, PLACE, None) or self.channel.place()
             where = f"in the {place}" if place else "outside the model's forward and backward"
-            held = memory.account(self._units())
+            held = memory.account([scheduler.unit for scheduler in self._schedulers.values()])
             setattr(error, _REPORT, f"Rank {dist.get_rank()} ran out of memory {where}. It held {held}.")
             for each in (error, error.__context__):  # their frames hold the activations
                 traceback.clear_frames(getattr(each, "__traceback__", None))
-        self._is_spoiled = True
         for runtime in self.runtimes():
             runtime.backward.recover()
+            runtime.reducer.fail()
             runtime.residency.reshard_idle()
-            runtime.reducer.shed()
         self.channel.log.wait_for_orphans()
 
     def _resume(self) -> None:
-        """Make the rest of the launches of a collective that was broken off."""
-        assert self._interrupted is not None
-        (serve, launched), self._interrupted, self._is_spoiled = self._interrupted, None, True
+        """Issue the collective that an error has kept this rank from, with no gradients of its own."""
+        retry, self._interrupted = self._interrupted, None
+        assert retry is not None
+        self._free_gradients()
+        retry()
+        self._free_gradients()
+
+    def _free_gradients(self) -> None:
         for runtime in self.runtimes():
-            runtime.reducer.shed()
-        self.channel.log.launches_to_skip = launched
-        serve()
-        for runtime in self.runtimes():
-            runtime.reducer.shed()
+            runtime.reducer.fail()
 
     def _hear_of_failures(self, own: str | None) -> Callable[[], HSDPError]:
         """All ranks call this together. `own` is None if this one has not failed, and else its report."""
@@ -399,14 +397,14 @@ class Joined(Lockstep):
 
     def _discard(self) -> None:
         for runtime in self.runtimes():
-            runtime.reducer.discard_all()
+            runtime.reducer.start_afresh()
             runtime.residency.reshard_idle()
-        self._is_spoiled = False
 
-    def begin_block(self) -> None:
+    def begin_block(self, outer: Lockstep) -> None:
         self._failure = None
         for runtime in self.runtimes():
             runtime.catch_up()
+            runtime.residency.revalidate(outer, "entering join()", only_node_copies=True)
 
 
 def _unions(ours: list[list[Any]], theirs: list[list[Any]]) -> list[list[Any]]:
@@ -431,9 +429,9 @@ def joined(coordinator: Coordinator) -> Iterator[None]:
     if isinstance(outer, Joined):
         yield
         return
-    mode = coordinator.joined if isinstance(coordinator.joined, Joined) else Joined(coordinator)
-    mode.begin_block()
-    coordinator.mode = coordinator.joined = mode
+    mode = coordinator.channel.shared(Joined)  # it keeps what it has learnt in earlier blocks
+    mode.begin_block(outer)
+    coordinator.mode = mode
     try:
         yield
         mode.settle(Need.LEAVE)

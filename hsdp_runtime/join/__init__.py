@@ -1,0 +1,1 @@
+"""`model.join()`, inside which ranks may take different paths through a model."""

@@ -1,0 +1,83 @@
+"""The memory of a group's shards, and what tells whether it has been written."""
+
+from collections import Counter
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from ..comm.accelerator import BufferPool
+from ..compat.tensors import storage_id, storage_users, version_of
+from ..routes.layout import ShardLayout
+from ..tensor.origin import Epoch
+from .format import Format
+from .param import ShardedParam
+
+
+class FlatShard:
+    """Every operator that writes one of the parameters raises the `epoch`, on all ranks alike.
+
+    A write to a local tensor is no such operator, and may happen on some ranks only. `is_in_doubt` then
+    says that the ranks have to ask one another.
+    """
+
+    def __init__(
+        self, params: list[ShardedParam], format: Format, layout: ShardLayout, offloaded: WeakSet["FlatShard"]
+    ) -> None:
+        """The shards in `offloaded` are cut from shared blocks of pinned memory."""
+        self.params, self.format, self.layout, self._offloaded = params, format, layout, offloaded
+        #: The parameters' local tensors are views of this, until the program gives one of them other memory.
+        self.flat: Tensor | None = None
+        self.epoch = Epoch()
+        for param in params:
+            self.epoch.is_handed_out |= param.origin.epoch.is_handed_out
+            param.origin.epoch = self.epoch
+        if format.on_host:
+            offloaded.add(self)
+        self._watched: list[Tensor] = []
+        self._versions: list[int] = []
+
+    def flatten(self, pool: BufferPool) -> None:
+        flat = self.format.allocate(self.layout.width, pool).zero_()
+        for param, offset in zip(self.params, self.layout.offsets, strict=True):
+            param.move_into(flat[offset:])
+        self.flat = flat
+
+    def read(self, pool: BufferPool) -> Tensor:
+        """All shards in one tensor. The program may go on using a tensor that it assigned to `.data`, so
+        such shards stay apart for as long as it holds one.
+        """
+        self.format.accelerator.has_host_copies |= self.format.on_host
+        if self.flat is None and not self._has_other_users():
+            olds = [param.local for param in self.params]
+            self.flatten(pool)
+            for param, old in zip(self.params, olds, strict=True):
+                old.data = param.local  # aliases such as those of `state_dict()` refer to this very object
+        if self.flat is not None:
+            return self.flat
+        flat = self.format.allocate(self.layout.width, pool)
+        for param, offset in zip(self.params, self.layout.offsets, strict=True):
+            flat.narrow(0, offset, param.local.numel()).copy_(param.local.view(-1))
+        return flat
+
+    def take_stamp(self) -> None:
+        """Call when the values are copied. Until the next call, `is_in_doubt` refers to this copy."""
+        memory = [param.local for param in self.params] if self.flat is None else [self.flat]
+        self._watched = memory + [param.param for param in self.params]  # compiled code counts on these
+        self._versions = [*map(version_of, self._watched)]
+        # A kernel may write a local tensor that the program holds, and move no counter.
+        self.epoch.is_handed_out = self.epoch.is_handed_out and self._has_other_users()
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.epoch.is_handed_out or self._versions != [*map(version_of, self._watched)]
+
+    def _has_other_users(self) -> bool:
+        """Whether tensors other than ours share the shards' memory."""
+        ours = Counter[torch.UntypedStorage]()
+        for shard in self._offloaded if self.format.on_host else [self]:
+            ours.update(param.local.untyped_storage() for param in shard.params)
+            ours.update([] if shard.flat is None else [shard.flat.untyped_storage()])
+        # The storage object is one more user.
+        locals_ = (param.local for param in self.params if param.local.numel())
+        return any(storage_users(storage_id(each)) > ours[each.untyped_storage()] + 1 for each in locals_)
