@@ -241,7 +241,7 @@ def test_plain_experts_that_differ_by_rank_are_neither_clipped_nor_exported(tmp_
     for layer in (*nested.layers, *copies.layers):
         hsdp(layer.experts, own)
     loss_of(hsdp(nested, make_mesh())(data(0))).backward()
-    with pytest.raises(HSDPError, match=r"whole model's norm: 'up'.*param_meshes"):
+    with pytest.raises(HSDPError, match=r"whole model's norm: 'layers.0.experts.up'.*param_meshes"):
         hsdp_runtime.clip_grad_norm_(nested.parameters(), 1.0)
     spread(ignoring, 2, 2, plain=True)
     hsdp(

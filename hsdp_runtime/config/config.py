@@ -120,6 +120,8 @@ def _matching(key: str, patterns: Iterable[str], named: Mapping[str, Any]) -> li
     chosen = []
     for pattern in patterns:
         found = {name for name in named if name_matches(name, pattern)}
+        # Stored files keep their meaning: those of the first releases had a `*` that stopped at a dot.
+        found = {name for name in found if name.count(".") == pattern.count(".")} or found
         matches = [
             each
             for name, each in named.items()

@@ -167,7 +167,6 @@ class Gradients:
     def is_averaged(self) -> bool:
         return not any(each.held.keys() - {Stage.AVERAGED} for each in self.reductions)
 
-    @internal()
     def discard(
         self,
         params: Collection[ShardedParam] | None = None,

@@ -1,6 +1,7 @@
 """What a module sees in a parameter's place while its unit is unsharded."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,7 +32,7 @@ class UnshardedParameter(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if value.shape != self.shape:
             raise HSDPError(f"'{self.sharded.name}' cannot change its shape after hsdp().")
-        if value.dtype is not self.dtype or not value.is_set_to(self):
+        if not self._is(value):
             self.data.copy_(value.detach())
 
     @property
@@ -50,6 +51,14 @@ class UnshardedParameter(torch.Tensor):
         elif not self.requires_grad and (scheduler := sharded.scheduler()):
             scheduler.unfreeze(sharded, self)
         return self
+
+    def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+        """A temporary parametrisation points the weight at itself, which is no edit."""
+        is_same = len(args) == 1 and isinstance(args[0], torch.Tensor) and self._is(args[0])
+        return self if is_same else super().set_(*args, **kwargs)
+
+    def _is(self, other: torch.Tensor) -> bool:
+        return other.dtype is self.dtype and other.device == self.device and other.is_set_to(self)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "requires_grad":

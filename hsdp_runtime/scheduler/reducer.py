@@ -199,6 +199,7 @@ class Reducer:
 
     # Dropping gradients
 
+    @internal()
     def _discard(
         self, params: Collection[ShardedParam] | None = None, zeroed: Collection[ShardedParam] = ()
     ) -> None:

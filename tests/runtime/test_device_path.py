@@ -58,11 +58,14 @@ def averaged_by_hand(state, dtype, micro_batches):
         ("npu", (2, 2), 2, {}),
         ("npu", (2, 2), 3, {"cpu_offload": True}),
         ("npu", (2, 1), 3, {"comm_async": False}),
+        ("npu", (2, 2), 3, {"shard_over_replicas": True}),
         ("cpu", (3,), 3, {}),
     ],
 )
 def test_half_precision_gradients_are_summed_in_fp32(device, shape, level, options, collectives, monkeypatch):
-    monkeypatch.setattr("hsdp_runtime.routes.reduce._PIECE_BYTES", MIB)  # so that there are several pieces
+    for limit in ("_PIECE_BYTES", "_EXCHANGE_PIECE_BYTES", "_LARGEST_EXCHANGE_BYTES"):
+        monkeypatch.setattr(f"hsdp_runtime.routes.reduce.{limit}", MIB)  # so that there are several pieces
+    monkeypatch.setattr("hsdp_runtime.routes.reduce._PIECE_BYTES_FOR_EACH_RANK", 0)
 
     def check():
         model = Net(Large, depth=2)
@@ -111,6 +114,15 @@ def test_gradients_travel_as_they_are_only_within_a_node(ranks, standard, kind, 
         assert not device.host_waits
 
     check()
+
+
+@on_ranks(8, device="npu", fake=True)
+def test_no_all_to_all_is_larger_than_hccls_buffer():
+    model = hsdp(wide_model(2, 16384), make_mesh(), param_dtype=BF16)
+    with watch() as device:
+        step(model, 16384)
+    sizes = [entry.nbytes for entry in device.trace if (entry.action, entry.kind) == ("issue", "all_to_all")]
+    assert max(sizes) <= 200e6 and sum(sizes) == pytest.approx(2 * 2 * 16384**2, rel=0.01)
 
 
 @pytest.mark.parametrize(("ranks", "offload"), [(8, False), (16, False), (8, True)])

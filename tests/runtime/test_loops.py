@@ -21,6 +21,13 @@ def test_on_the_production_path(loop):
 
 @pytest.mark.slow
 @every_loop
+@on_ranks(4, backend_timeout=30)
+def test_sharded_over_replicas(loop):
+    compare(loop, make_mesh(2, 2), shard_over_replicas=True)
+
+
+@pytest.mark.slow
+@every_loop
 @on_ranks(4, backend_timeout=30, device="npu")
 def test_on_the_virtual_npu_with_replicas(loop):
     compare(loop, make_mesh(2, 2), levels=[3])  # the random programs try the other levels there

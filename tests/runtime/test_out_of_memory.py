@@ -23,6 +23,7 @@ SETUPS = {
     "level 3": {"activation_checkpoint": "full", **BF16},
     "level 2, in fp16 messages": {"shard_level": 2, "reduce_dtype": torch.float16},
     "level 1": {"shard_level": 1, **BF16},
+    "over replicas": {"shard_over_replicas": True, **BF16},
     "offload": {"cpu_offload": True, **BF16},
     "blocking": {"comm_async": False, "activation_checkpoint": "selective"},
 }
@@ -94,6 +95,8 @@ def test_every_allocation_of_a_step_may_fail(stays_full):
 @on_ranks(4, device="npu", limit=900)
 def test_allocations_may_fail_in_every_setup(setup, monkeypatch):
     monkeypatch.setattr("hsdp_runtime.routes.layout._large_bytes", lambda *_: 2**16)
+    monkeypatch.setattr("hsdp_runtime.routes.reduce._LARGEST_EXCHANGE_BYTES", 2**17)
+    monkeypatch.setattr("hsdp_runtime.routes.reduce._EXCHANGE_PIECE_BYTES", 2**16)
     model = hsdp(Net(Heavy, depth=2), make_mesh(2, 2), **SETUPS[setup])
     assert len(fail_in_turn(model, [data(0), data(1)], STRIDE)) > 5
 

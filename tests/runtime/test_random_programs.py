@@ -95,6 +95,7 @@ def program(seed, t):
         "prefetch": draw.randrange(3),
         "comm_async": draw.random() < 0.8,
         "cpu_offload": draw.random() < 0.15,
+        "shard_over_replicas": t.sharded and t.mesh.ndim == 2 and seed % 4 < 2,
     }
     if t.sharded and seed % 3 == 0:
         recompute_somewhere(random.Random(seed), model)

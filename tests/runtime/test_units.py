@@ -160,8 +160,8 @@ def test_ignored_parameters_are_left_as_they_are(tmp_path):
         each.state[net.layers[1].expand.weight] for each, net in ((fresh, resumed), (optimizer, model))
     ]
     torch.testing.assert_close(*momenta, rtol=0, atol=0)
-    with pytest.warns(UserWarning, match=r"only one rank's 'layers\.1\.expand\.weight'"):
-        assert ("layers.1.expand.weight" in full_state_dict(model)) == (rank == 0)
+    with pytest.raises(HSDPError, match=r"only one rank's 'layers\.1\.expand\.weight'"):
+        full_state_dict(model)
 
 
 @on_ranks(2)

@@ -1,0 +1,139 @@
+"""A unit's policy, the epoch of its shards, and the state of a step."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from training import Layer, Net, compare, data, loss_of, make_mesh, sgd
+
+from hsdp_runtime import HSDPError, hsdp, stats
+from hsdp_runtime.join.forecast import Collective, Forecast
+from hsdp_runtime.model import scheduler_of, units_in
+
+
+@on_ranks(2)
+def test_a_policy_may_change_between_steps():
+    def loop(t):
+        model = t.net()
+
+        def backward(step):
+            scale = 1 + step
+            for index, unit in enumerate(units_in(model)):
+                unit.policy.reshards_after_forward = bool((step + index) % 2)
+                unit.policy.reduces_each_backward = bool((step + index) % 3)
+                unit.policy.prefetch, unit.policy.grad_scale, scale = step, 1 + step, 1
+            with t.no_sync(model):
+                (scale * loss_of(model(data(9)))).backward()
+            (scale * loss_of(model(data(step)))).backward()
+
+        return t.fit(model, backward)
+
+    compare(loop, make_mesh())
+
+
+@on_ranks(2)
+def test_a_local_tensor_costs_a_gather_of_its_own_unit_only():
+    models = [hsdp(Net(), make_mesh(), 2) for _ in range(2)]
+    for micro in range(2):
+        for model in models:
+            with model.no_sync():
+                loss_of(model(data(micro))).backward()
+        if dist.get_rank():
+            models[0].layers[1].expand.weight.detach().to_local()
+    gathers = [[unit.gathers for unit in stats(model).units.values()] for model in models]
+    assert gathers == [[1, 1, 2, 1], [1, 1, 1, 1]]
+
+
+@on_ranks(1)
+def test_the_states_of_a_step():
+    model, seen = hsdp(Net()), []
+    step, optimizer = scheduler_of(units_in(model)[0].params[0]).runtime.step, sgd(model)
+
+    def look(*_):
+        seen.append(step.state)
+
+    model.first.register_forward_hook(look)
+    model.first.weight.register_hook(look)
+    optimizer.register_step_pre_hook(look)
+    with model.no_sync():
+        loss_of(model(data(0))).backward()
+    look()
+    loss_of(model(data(0))).backward()
+    optimizer.step()
+    look()
+    assert [
+        state.name for state in seen
+    ] == "FORWARD BACKWARD ACCUMULATING FORWARD BACKWARD STEPPING IDLE".split()  # noqa: SIM905
+
+
+class Tiles(torch.autograd.Function):
+    """It keeps the weights of the first forward, and runs a backward for each tile."""
+
+    @staticmethod
+    def forward(ctx, compute, count, x, *weights):
+        ctx.compute, ctx.count, ctx.weights, ctx.x = compute, count, weights, x.detach()
+        return compute(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        tiles = [tile.detach().requires_grad_() for tile in ctx.x.chunk(ctx.count)]
+        for tile, part in zip(tiles, grad.chunk(ctx.count), strict=True):
+            with torch.enable_grad():
+                ctx.compute(tile).backward(part)
+        return None, None, torch.cat([tile.grad for tile in tiles]), *[None] * len(ctx.weights)
+
+
+@on_ranks(2, backend_timeout=30)
+def test_a_tiled_mlp_is_gathered_and_reduced_once_however_many_tiles_a_rank_has():
+    class Tiled(Layer):
+        def forward(self, x):
+            return x + Tiles.apply(self.branch, 2 + 2 * dist.get_rank(), x, *self.parameters())
+
+    def loop(t):
+        loss_of((model := t.net(Tiled))(data(0))).backward()
+        assert all(unit.gathers <= 2 and unit.reductions == 1 for unit in stats(model).units.values())
+        return t.fit(model, steps=1)
+
+    compare(loop, make_mesh())
+
+
+@on_ranks(2)
+def test_shards_are_flat_again_after_a_conversion_and_aliases_follow():
+    model = hsdp(Net(), make_mesh()).double().float()
+    alias = model.state_dict()["last.bias"]
+    model(data(0))
+    assert all(group.shard.flat is not None for unit in units_in(model) for group in unit.groups)
+    alias.fill_(3)
+    assert model.last.bias.tolist() == [3] * len(alias)
+
+
+@on_ranks(2)
+def test_errors_use_the_whole_name_when_children_are_sharded_first():
+    model = Net()
+    for layer in model.layers:
+        hsdp(layer)
+    with hsdp(model).no_sync():
+        loss_of(model(data(0))).backward()
+    with pytest.raises(HSDPError, match=r"'layers\.1\.expand\.weight'"):
+        model.layers[1].expand.weight.grad.norm()
+
+
+def test_the_forecast_comes_back_soon_however_often_it_was_wrong():
+    forecast, collectives = Forecast(), [Collective(unit, None, True, True) for unit in range(3)]
+
+    def blocks_until_it_is_used():
+        for count in range(1000):
+            forecast.note(collectives[0])
+            if list(forecast.following()):
+                return count
+            for each in collectives[1:]:
+                forecast.note(each)
+            forecast.end_block(True, False)
+
+    for _ in range(20):
+        assert blocks_until_it_is_used() <= 32
+        forecast.end_block(False, True)
+    for _ in range(200):
+        forecast.end_block(True, False)
+    forecast.end_block(False, True)
+    assert blocks_until_it_is_used() == 2
