@@ -35,6 +35,7 @@ def _plan_options(command: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a name on the Hugging Face Hub, a folder or a config.json")
     add("--devices", type=int, required=True, metavar="N", help="the devices of the job")
     add("--per-node", type=int, default=8, metavar="N", help="the devices in a node (default: 8)")
+    add("--device-type", choices=("npu", "cuda"), default="npu", help="the kind of device (default: npu)")
     add("--memory", required=True, metavar="SIZE", help="the memory of one device, such as 64GiB")
     add("--seq-len", type=int, metavar="N", help="tokens in a sequence (default: 4096, or the model's limit)")
     add("--batch", type=int, default=1, metavar="N", help="sequences in a device's micro-batch (default: 1)")

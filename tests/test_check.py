@@ -17,12 +17,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from launch import run_python, run_torchrun
-from ranks import run_ranks
-from virtual_npu.timeline import HARDWARE
+from ranks import on_ranks, run_ranks
+from training import make_mesh
+from virtual_npu import launcher
+from virtual_npu.timeline import HARDWARE, state
 
 from hsdp_runtime.__main__ import main
 from hsdp_runtime.check import collectives, environment, rates, speeds, training
-from hsdp_runtime.check.site import advised_shape
+from hsdp_runtime.check.site import Site, advised_shape
+from hsdp_runtime.comm import mesh
 from hsdp_runtime.comm.collectives import Communicator
 from hsdp_runtime.comm.cpu.gloo import PointToPointCommunicator
 
@@ -45,6 +48,7 @@ def check(*arguments, world=2):
         os.environ.update(
             RANK=str(rank), WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
         )
+        launcher.register()
         with redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
             try:
                 return main(["check", *map(str, arguments)]), output.getvalue()
@@ -98,7 +102,7 @@ def test_everything_passes_on_two_ranks(tmp_path):
             assert f"mesh 2, level {level}, {feature}" in table(output)
         assert f"mesh 2x1, level {level}, save and load" in table(output)
         assert f"mesh 2, level {level}, large weights" in table(output)
-    assert len(re.findall(r"rate of .* GB/s", output)) == 4
+    assert len(re.findall(r"rate of .* GB/s", output)) == 5
     assert "Please report" not in output
     assert not list(tmp_path.iterdir())
 
@@ -168,7 +172,7 @@ def test_the_virtual_npu_gives_its_modelled_rates():
     assert (status, failures(output)) == (0, {}), output
     # Each of two ranks sends half its message, over a seventh of the node's links.
     limit = 2 * HARDWARE["910b"].within_node / 7 / 1e9
-    assert 0.7 * limit < float(re.search(r"(\S+) GB/s", output)[1]) < limit
+    assert 0.75 * limit < float(re.search(r"(\S+) GB/s", output)[1]) < limit
     assert "the sum is not one kernel" in output
     assert "would be faster" not in output
 
@@ -354,7 +358,7 @@ def test_a_gather_that_mixes_up_large_tensors_is_noticed(name, mocker):
     assert "HSDP_STANDARD_COLLECTIVES" not in output
 
 
-def test_a_slow_all_to_all_that_copies_is_pointed_out(mocker):
+def test_a_slow_all_to_all_is_pointed_out(mocker):
     delays = []
 
     def delay(transfer, messages):
@@ -363,15 +367,70 @@ def test_a_slow_all_to_all_that_copies_is_pointed_out(mocker):
 
     plant_in_reduce_scatter(mocker, delay)
     mocker.patch.object(rates, "perf_counter", lambda: time.perf_counter() + sum(delays))
-    statistics = {"memory_allocated": 0, "max_memory_allocated": 2**22, "reset_peak_memory_stats": None}
-    for name, value in statistics.items():
-        mocker.patch.object(torch.cpu, name, return_value=value, create=True)
 
     status, output = check("--only", "rate of all-to-all")
 
     assert status == 0, output
     assert "HSDP_STANDARD_COLLECTIVES=1 would be faster" in output
-    assert "the sum is not one kernel: it takes 4 MiB more" in output
+
+
+@pytest.mark.parametrize(
+    ("hardware", "costs"),
+    [
+        ("910b", "keeps 0 MiB outside torch's allocator; the sum is not one kernel: it takes 384 MiB more"),
+        ("h100", "keeps 2861 MiB outside torch's allocator; the sum makes no wide copy"),
+    ],
+)
+@on_ranks(8, device="npu", fake=True)
+def test_it_says_what_the_all_to_all_costs_and_gains(hardware, costs, monkeypatch):
+    state.hardware, state.compute_up_to, nodes = HARDWARE[hardware], 0, make_mesh()
+    if hardware == "h100":  # the virtual NPU stands in for a GPU
+        monkeypatch.setitem(mesh.ALL_TO_ALL_BYTES, "npu", mesh.ALL_TO_ALL_BYTES["cuda"])
+    site = SimpleNamespace(
+        device=torch.device("npu", 0), advised_shape=(8,), open_nodes=lambda: mesh.Topology(nodes)
+    )
+    memory, largest, piece = (run(site).detail for name, run in rates.rate_checks() if "all-to-all" in name)
+    assert costs in memory and "for 192 MiB" in largest and "for 64 MiB" in piece
+    assert ("unless you set HSDP_STANDARD_COLLECTIVES=0" in piece) == (hardware == "h100")
+    assert state.counts["largest all-to-all"] == 192 * 2**20
+
+
+def test_it_runs_under_the_store_of_torch_npu_run(mocker, monkeypatch):
+    monkeypatch.setenv(launcher.VARIABLE, "True")
+    plant_in_all_reduce(mocker, lambda tensor: tensor.view(7))
+    status, output = check("--only", "all-reduce")
+    assert (status, failures(output)) == (1, {"all-reduce sum, bfloat16": "RAISED"}), output
+
+
+def test_hosts_of_one_name_are_listed_apart(mocker):
+    mocker.patch("socket.gethostname", lambda: "localhost")
+    mocker.patch("hsdp_runtime.host.nodes._BOOT_ID", SimpleNamespace(read_text=lambda: os.environ["RANK"]))
+    status, output = check("--only", "host channel")
+    assert status == 0 and "rank 0: host localhost\nrank 1: host localhost (2)\n" in output, output
+
+
+@on_ranks(6, device="npu")
+def test_links_are_timed_only_after_their_groups_have_opened(mocker):
+    """Within a node of three ranks, each round leaves one out."""
+    state.compute_up_to, nodes = 0, make_mesh(2, 3)
+    mocker.patch.object(speeds, "_best_seconds", lambda _, work: work() or 1.0)
+    mocker.patch.object(torch, "ones", lambda _, **options: torch.zeros(4, **options))
+    site = Site.__new__(Site)
+    site.device, site.rank, site.hosts = mesh.current_device("npu"), dist.get_rank(), "aaabbb"
+    site.advised_shape, site._meshes, site.channel = (
+        (2, 3),
+        {(2, 3): nodes},
+        mesh.Topology(make_mesh()).channel,
+    )
+    assert "within a node: median" in speeds._links(site).detail
+
+
+def test_hccls_ports_are_pointed_out_until_they_are_reserved(monkeypatch, tmp_path):
+    monkeypatch.setattr(environment, "_NETWORK", tmp_path)
+    (tmp_path / "ip_local_port_range").write_text("32768\t60999\n")
+    for reserved, is_exposed in (("\n", True), ("80,60000-60015\n", True), ("80,60000-60031\n", False)):
+        (tmp_path / "ip_local_reserved_ports").write_text(reserved)
+        assert ("60000-60031" in environment.port_advice()) == is_exposed
 
 
 def test_ranks_that_cannot_start_end_the_run(mocker):

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -301,6 +302,23 @@ def test_what_hccl_refuses_is_refused():
             call()
     with pytest.raises(RuntimeError, match=r"No backend .* cpu"):
         dist.all_reduce(pinned(2))
+
+
+@on_ranks(3, device="npu")
+def test_a_batch_of_sends_cannot_be_a_groups_first_call():
+    with pytest.raises(DeviceError, match="needs all of a group's ranks"):
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, ones(2), (dist.get_rank() + 1) % 3)])
+
+
+@on_one_npu
+def test_a_thread_must_set_the_device_of_an_event():
+    torch.npu.set_device(3)
+    event = torch.npu.current_stream().record_event()
+    with ThreadPoolExecutor(1) as thread:
+        with pytest.raises(DeviceError, match="without setting that device"):
+            thread.submit(event.synchronize).result()
+        thread.submit(torch.npu.set_device, 3)
+        thread.submit(event.synchronize).result()
 
 
 # Side streams and copies

@@ -1,7 +1,9 @@
 """Each collective and dtype that the runtime relies on, issued as it issues them, against known values."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -38,8 +40,12 @@ def with_peers(check: Check, site: Site) -> Outcome:
 
 
 def with_all_to_all(check: Check, site: Site) -> Outcome:
-    if site.node.shard.size > 1 and site.node.shard.widens:
-        return check(site)
+    """It also runs where the all-to-all is off by default, so that the user can decide on it."""
+    setting = os.environ.get("HSDP_STANDARD_COLLECTIVES", "").strip() or "0"
+    with mock.patch.dict(os.environ, HSDP_STANDARD_COLLECTIVES=setting):
+        ranks = site.open_nodes().shard
+        if ranks.size > 1 and ranks.widens:
+            return check(site)
     return Outcome(SKIPPED, "the runtime uses no all-to-all here")
 
 

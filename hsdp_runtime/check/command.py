@@ -1,6 +1,5 @@
 """Run every check on every rank, in step, and agree on how each went."""
 
-import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -8,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from ..errors import HSDPError
+from ..host.nodes import node_names, this_node
 from . import environment, report
 from .collectives import collective_checks
 from .in_place import in_place_checks
@@ -32,7 +32,7 @@ def check(folder: Path | None, timeout: float, only: str) -> bool:
 
     results: report.Results = {}
     with closing(peers), _shared_folder(peers, folder) as shared:
-        hosts = peers.share(socket.gethostname())
+        hosts = node_names(peers.share(this_node()))
         shape = advised_shape(hosts)
         kinds = (
             collective_checks(),

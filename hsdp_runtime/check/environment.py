@@ -12,6 +12,8 @@ import torch
 from ..comm.cpu.copies import has_native_copies
 
 _SETTINGS = ("HSDP_", "HCCL_", "NCCL_", "GLOO_")
+_NETWORK = Path("/proc/sys/net/ipv4")
+_HCCL_PORTS = 32
 
 
 def describe() -> list[str]:
@@ -24,6 +26,25 @@ def describe() -> list[str]:
         f"descriptor limit {soft} (hard limit {hard})",
         f"settings {', '.join(settings) or 'none'}",
     ]
+
+
+def port_advice() -> str:
+    """HCCL listens on fixed ports, which the system may already have given to some other connection."""
+    with suppress(OSError, ValueError):
+        first = int(os.environ.get("HCCL_IF_BASE_PORT", 60000))
+        exposed = set(range(first, first + _HCCL_PORTS)) & _ports(_NETWORK / "ip_local_port_range")
+        if exposed - _ports(_NETWORK / "ip_local_reserved_ports"):
+            return (
+                f"Other connections may take HCCL's ports {first}-{first + _HCCL_PORTS - 1}. On each host, "
+                "add them to the sysctl net.ipv4.ip_local_reserved_ports."
+            )
+    return ""
+
+
+def _ports(setting: Path) -> set[int]:
+    """The file has ranges such as `1024 4999` or `80,8000-8010`."""
+    ranges = [part.replace("-", " ").split() for part in setting.read_text().split(",")]
+    return {port for ends in ranges if ends for port in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def _versions() -> str:

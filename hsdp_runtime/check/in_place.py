@@ -54,7 +54,7 @@ def _scatter(dtype: torch.dtype, site: Site, **options: Any) -> Outcome:
 
 
 def _on_nodes(dtype: torch.dtype, site: Site) -> Outcome:
-    return _run(site, site.node.mesh, dtype)
+    return _run(site, site.mesh(site.advised_shape), dtype)
 
 
 class _Known:

@@ -1,7 +1,6 @@
 """Where a check runs: this rank's device, process group and meshes."""
 
 import os
-import socket
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
@@ -14,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from ..comm.cpu.gloo import PointToPointCommunicator
 from ..comm.mesh import Topology, current_device, start_process_group
 from ..errors import HSDPError
+from ..host.nodes import node_names, this_node
 from ..model import layout_for
 
 
@@ -37,7 +37,7 @@ class Site:
         self._meshes: dict[tuple[int, ...], DeviceMesh] = {}
         everyone = Topology(self.mesh((self.size,)))
         self.channel, self.group = everyone.channel, everyone.shard
-        self.hosts = self.channel.share(socket.gethostname())
+        self.hosts = node_names(self.channel.share(this_node()))
         self.advised_shape = advised_shape(self.hosts)
 
     def mesh(self, shape: tuple[int, ...]) -> DeviceMesh:
@@ -47,9 +47,8 @@ class Site:
             self._meshes[shape] = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
         return self._meshes[shape]
 
-    @cached_property
-    def node(self) -> Topology:
-        """The advised mesh. Only within its nodes does the runtime use an all-to-all."""
+    def open_nodes(self) -> Topology:
+        """The advised mesh, with its groups opened. Only within its nodes do gradients go by all-to-all."""
         return Topology(self.mesh(self.advised_shape))
 
     @cached_property

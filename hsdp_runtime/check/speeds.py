@@ -40,7 +40,7 @@ def _ranks(site: Site) -> Outcome:
 
 def _links(site: Site) -> Outcome:
     """Every pair within a node, and each rank with its like on the two neighbouring nodes."""
-    mesh = site.mesh(site.advised_shape)
+    mesh = site.open_nodes().mesh  # a group's first call needs all its ranks, and a round leaves some out
     kinds = [("between nodes", ring_rounds), ("within a node", all_pairs_rounds)][-mesh.ndim :]
     if mesh.ndim == 1 and len(set(site.hosts)) > 1:  # the ranks do not form nodes of one size
         kinds = [("between neighbouring ranks", ring_rounds)]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from .environment import port_advice
 from .outcome import CRASHED, HUNG, PASSED, RAISED, STOPPED, Outcome
 from .peers import Peers
 from .site import Site
@@ -23,7 +24,7 @@ _GRACE_SECONDS = 2
 
 
 def start(site: Site) -> Outcome:
-    return Outcome(PASSED, site.describe())
+    return Outcome(PASSED, site.describe(), port_advice() if site.device.type == "npu" else "")
 
 
 class Worker:

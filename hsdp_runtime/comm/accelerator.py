@@ -35,7 +35,11 @@ class Accelerator:
     @cached_property
     def transfer_stream(self) -> Stream:
         """For swapping activations and optimizer state. NPUs have only 32 streams, so each is made once."""
-        return self.module.Stream(self.device) if self.asynchronous else self.module.Stream()
+        return self.new_stream() if self.asynchronous else self.module.Stream()
+
+    def new_stream(self) -> Stream:
+        """With high priority, so that its copies and casts do not queue behind matrix products."""
+        return self.module.Stream(self.device, priority=-1)
 
     @cached_property
     def gather_stream(self) -> "SideStream":
@@ -86,7 +90,7 @@ class SideStream:
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
-        self._stream = accelerator.module.Stream(accelerator.device) if accelerator.asynchronous else None
+        self._stream = accelerator.new_stream() if accelerator.asynchronous else None
         self._kept: list[object] = []
         self._is_busy = False
 

@@ -2,15 +2,17 @@
 
 import os
 import secrets
+from collections.abc import Callable
 from contextlib import closing
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ..compat.distributed import adopt_job_timeout
+from ..compat.distributed import adopt_job_timeout, launchers_store
 from ..errors import HSDPError
 from ..host import address
 from ..host.channel import HostChannel, host_channel
@@ -18,6 +20,12 @@ from ..host.tree import connect
 from . import accelerator
 from .collectives import Communicator, Transfer, channels_of_groups
 from .cpu.gloo import PointToPointCommunicator
+from .hazards import name_hazards, restartable_groups
+
+#: By device type, about what a group's first all-to-all takes on each device, outside torch's allocator.
+ALL_TO_ALL_BYTES = {"cuda": 3 * 10**9}
+#: For each process group, the kinds of collective whose links have been built.
+_opened: WeakKeyDictionary[dist.ProcessGroup, set[str]] = WeakKeyDictionary()
 
 
 class Topology:
@@ -39,6 +47,7 @@ class Topology:
                 f"The ranks of the mesh {mesh.mesh.tolist()} must ascend along each dimension, since DTensor "
                 "gathers in the order of ranks but saves in the order of the mesh. Sort them."
             )
+        name_hazards(mesh)
         self.mesh = mesh
         self.device = current_device(mesh.device_type)
         self.accelerator = accelerator.for_device(self.device)
@@ -49,23 +58,25 @@ class Topology:
         self.channel = channel or host_channel(ranks, groups[-1], self.device)
         new = [group for group in groups if group not in channels_of_groups]
         channels_of_groups.update(dict.fromkeys(groups, self.channel))
-        if self.accelerator.asynchronous:
-            self.channel.distinct(None)  # so that all ranks open their communicators at the same time
         for group in new:
-            self._open(group)
+            if group.size() > 1 and dist.get_backend(group) != "fake":
+                adopt_job_timeout(group, self.device)
         self.shard = self._fastest_communicator(groups[-1])
         self.replicate = Communicator(groups[0] if mesh.ndim == 2 else None)
+        if self.accelerator.asynchronous:
+            self._open_communicators()
 
-    def _open(self, group: dist.ProcessGroup) -> None:
-        """HCCL connects at a group's first collective, and then waits only two minutes for a late rank."""
-        if group.size() > 1 and dist.get_backend(group) != "fake":
-            adopt_job_timeout(group, self.device)
-            if self.accelerator.asynchronous:
-                nothing = torch.zeros(1, dtype=torch.float32, device=self.device)
-                Communicator(group).all_reduce(Transfer(), nothing).wait("the communicators to open")
+    def _open_communicators(self) -> None:
+        """HCCL connects at a group's first collective of each kind, and waits two minutes for a late rank."""
+        # This exchange also makes all ranks begin at the same time.
+        if len(self.channel.distinct(standard_collectives_only(self.device.type))) > 1:
+            raise HSDPError("HSDP_STANDARD_COLLECTIVES differs between the ranks. Set it alike on all hosts.")
+        for ranks in (self.replicate, self.shard):
+            if ranks.size > 1 and dist.get_backend(ranks.process_group) != "fake":
+                open_links(ranks, self.device)
 
     def _fastest_communicator(self, group: dist.ProcessGroup) -> Communicator:
-        if group.size() == 1 or standard_collectives_only():
+        if group.size() == 1 or standard_collectives_only(self.device.type):
             return Communicator(group)
         if not self.accelerator.asynchronous:
             on_gloo = "gloo" in dist.get_backend_config(group)
@@ -91,9 +102,32 @@ class Topology:
         return self.device.type != "npu" or self.size == 1 or dtype.to_real() != torch.float64
 
 
-def standard_collectives_only() -> bool:
-    """Whether the user has ruled out the all-to-all and point-to-point sends."""
-    return os.environ.get("HSDP_STANDARD_COLLECTIVES", "0") not in ("", "0")
+def open_links(ranks: Communicator, device: torch.device) -> None:
+    """Issue a small collective of each kind that these ranks may use, and that they have not used yet."""
+    what, opened = "the communicators to open", _opened.setdefault(ranks.process_group, set())
+    shard, whole, other = (
+        torch.zeros(128 * rows, dtype=torch.float32, device=device) for rows in (1, ranks.size, ranks.size)
+    )
+    transfer = Transfer()
+    kinds: dict[str, Callable[[], object]] = {
+        "all-reduce": lambda: ranks.all_reduce(transfer, shard),
+        "broadcast": lambda: ranks.broadcast(shard, what),
+        "all-gather": lambda: ranks.all_gather(transfer, [whole], [shard]),
+        "reduce-scatter": lambda: ranks.reduce_scatter(transfer, [shard], [whole]),
+    }
+    if ranks.widens:
+        kinds["all-to-all"] = lambda: ranks.all_to_all(transfer, other, whole)
+    for kind, issue in kinds.items():
+        if kind not in opened:
+            issue()
+            transfer.wait(what)
+            opened.add(kind)
+
+
+def standard_collectives_only(device_type: str) -> bool:
+    """Whether the all-to-all and point-to-point sends are ruled out, as by default where they cost memory."""
+    setting = os.environ.get("HSDP_STANDARD_COLLECTIVES", "").strip()
+    return setting != "0" if setting else device_type in ALL_TO_ALL_BYTES
 
 
 def current_device(device_type: str) -> torch.device:
@@ -125,10 +159,11 @@ def start_process_group(device_type: str | None = None, timeout: timedelta | Non
     store, rank, size = dist.HashStore(), 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         patience = timeout or dist.default_pg_timeout
-        store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+        store, rank, size = launchers_store(patience)
         store.set_timeout(patience)
         store = _store_for_this_attempt(store, rank, size, patience.total_seconds())
     dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
+    restartable_groups.add(dist.group.WORLD)
 
 
 def _store_for_this_attempt(store: dist.Store, rank: int, size: int, seconds: float) -> dist.Store:

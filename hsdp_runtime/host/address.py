@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
@@ -38,14 +39,13 @@ class Address(NamedTuple):
 
 def own_address(store: dist.Store) -> Address:
     """What the user has set for any backend comes first, and then this host's route to the store."""
+    route = route_to(store)
     for variable in ("GLOO_SOCKET_IFNAME", "HCCL_IF_IP", "HCCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        setting = os.environ.get(variable, "").strip()
-        for name, host in _interfaces() if setting else ():
-            if host == setting or _matches(name, setting):
-                return Address(host, f"from {variable}")
+        if allowed := _allowed_by(variable):
+            is_on_route = route is not None and route[0] in allowed and not is_loopback(route[0])
+            return Address(route[0] if route and is_on_route else allowed[0], f"from {variable}")
     if os.environ.get("LOCAL_WORLD_SIZE", "unset") == os.environ.get("WORLD_SIZE"):
         return Address("127.0.0.1", "all ranks are on one host")
-    route = route_to(store)
     if route is None:
         return Address(socket.gethostname(), "the host's name")
     if is_loopback(route[0]):
@@ -55,17 +55,19 @@ def own_address(store: dist.Store) -> Address:
 
 def resolve(host: str | None, store: dist.Store) -> str:
     """Where this rank finds a peer that gave `host` as its address."""
-    if host is None and (server := _tcp_store(store)) is not None:
-        return server.host
+    if host is None and (server := _host_of(store)):
+        return server
     return "127.0.0.1" if host is None or host == socket.gethostname() else host
 
 
 def route_to(store: dist.Store) -> tuple[str, str] | None:
     """The addresses of this host and of the store's, or None if the store is not on the network."""
-    if (server := _tcp_store(store)) is None:
-        return None
-    with socket.create_connection((server.host, server.port), CONNECT_SECONDS) as probe:
-        return probe.getsockname()[0], probe.getpeername()[0]
+    server = _host_of(store)
+    for family in _FAMILIES if server else ():
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((server, 1))  # this sends nothing, and only has the system choose a route
+            return probe.getsockname()[0], probe.getpeername()[0]
+    return None
 
 
 def is_loopback(host: str) -> bool:
@@ -76,17 +78,35 @@ def interface_with(host: str) -> str | None:
     return next((name for name, address in _interfaces() if address == host), None)
 
 
-def _tcp_store(store: dist.Store) -> dist.TCPStore | None:
+def innermost(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store if isinstance(store, dist.TCPStore) else None
+    return store
+
+
+def _host_of(store: dist.Store) -> str | None:
+    """A launcher's own kind of store, such as that of `torch_npu_run`, does not say where it is."""
+    store = innermost(store)
+    if isinstance(store, dist.TCPStore):
+        return store.host
+    return None if isinstance(store, dist.FileStore | dist.HashStore) else os.environ.get("MASTER_ADDR")
+
+
+def _allowed_by(variable: str) -> list[str]:
+    """The addresses of this host that the variable names."""
+    if not (setting := os.environ.get(variable, "").strip()):
+        return []
+    names = f"={setting}" if variable == "GLOO_SOCKET_IFNAME" else setting  # gloo takes whole names
+    return [host for name, host in _interfaces() if host == setting or _matches(name, names)]
 
 
 def _interfaces() -> list[tuple[str, str]]:
-    """Each interface's name with each of its addresses, in an order that puts the likeliest first."""
+    """Each working interface's name with each of its addresses, in an order that puts the likeliest first."""
+    down = {name for name, status in psutil.net_if_stats().items() if not status.isup}
     found = [
         (is_loopback(entry.address), _FAMILIES.index(entry.family), name, entry.address)
         for name, entries in psutil.net_if_addrs().items()
+        if name not in down
         for entry in entries
         if entry.family in _FAMILIES and "%" not in entry.address  # a link-local one means nothing elsewhere
     ]

@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import socket
 import threading
 import zlib
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from ..errors import HSDPError
 from .address import resolve
 from .link import GonePast, Link, Party, Purpose
 from .log import CollectiveLog
+from .nodes import node_names, this_node
 from .position import at_program_line
 from .report import JOIN_REMEDY, first_difference, rank_list
 from .tree import Tree, connect
@@ -48,6 +48,7 @@ class HostChannel:
         self.address = tree.address if tree else None
         #: Equal on all ranks, and different for each channel and each attempt of a job.
         self.name = ""
+        #: For each rank, a name that it shares only with the ranks on its machine.
         self.host_names: dict[int, str] = {}
         #: Says where the models on these ranks are in their step. The scheduler sets it.
         self.place: Callable[[], str | None] = lambda: None
@@ -243,9 +244,10 @@ def _open(ranks: tuple[int, ...], like: dist.ProcessGroup, device: torch.device)
     channel = HostChannel(ranks, tree, None if device.type == "cpu" else device)
     channel.name = channel.reduce(SHARING_DATA, secrets.token_hex(8), min)
     watchdog = watchdog_at(tree.address, seconds)
-    watch = Watch(watchdog, channel.name, channel)
-    shared = channel.share([socket.gethostname(), tree.address.host, watchdog.port, watchdog.token])
-    for rank, (name, host, port, token) in zip(ranks, shared, strict=True):
-        channel.host_names[rank], watch.contacts[rank] = name, Contact(resolve(host, store), port, token)
+    watch = Watch(watchdog, channel.name, channel, device)
+    shared = channel.share([this_node(), tree.address.host, watchdog.port, watchdog.token])
+    channel.host_names = dict(zip(ranks, node_names(node for node, *_ in shared), strict=True))
+    for rank, (_, host, port, token) in zip(ranks, shared, strict=True):
+        watch.contacts[rank] = Contact(resolve(host, store), port, token)
     channel.link.lookout = watch
     return channel

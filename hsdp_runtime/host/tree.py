@@ -2,11 +2,10 @@
 
 import json
 import secrets
-import select
 import socket
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,6 +13,8 @@ import torch.distributed as dist
 
 from ..errors import HSDPError
 from .address import CONNECT_SECONDS, REMEDY, Address, own_address, resolve
+from .board import look_for, post
+from .lobby import Lobby
 
 FAN_OUT = 3
 #: A line that starts with this tells a neighbour why the sender hangs up. All other lines are JSON.
@@ -62,8 +63,8 @@ def connect(store: dist.Store, ranks: Sequence[int], rank: int, seconds: float) 
     """A collective among `ranks`. If one fails, the others raise here or at their first exchange."""
     tree = Tree(rank, [], [], own_address(store), store, seconds)
     parent, children = relatives(ranks.index(rank), len(ranks))
-    with tree.address.listen() as listener:
-        handshake = _Handshake(tree, listener, None if parent is None else ranks[parent])
+    with closing(Lobby(tree.address.listen())) as lobby:
+        handshake = _Handshake(tree, lobby, None if parent is None else ranks[parent])
         problem = handshake.run([ranks[child] for child in children])
     if problem is not None:
         for neighbour in tree.above + tree.children:
@@ -79,8 +80,8 @@ class _Handshake:
     A child therefore asks for its parent's address with a random token, and reads only the answer to that.
     """
 
-    def __init__(self, tree: Tree, listener: socket.socket, parent: int | None) -> None:
-        self._tree, self._store, self._listener, self._parent = tree, tree.store, listener, parent
+    def __init__(self, tree: Tree, lobby: Lobby, parent: int | None) -> None:
+        self._tree, self._store, self._lobby, self._parent = tree, tree.store, lobby, parent
         self._token = secrets.token_hex(16)
         #: The child behind each token that has been answered.
         self._answered: dict[str, int] = {}
@@ -90,14 +91,13 @@ class _Handshake:
     def run(self, children: list[int]) -> str | None:
         """Fill in the tree's neighbours. Returns what went wrong, if anything."""
         self._missing, pause = children if self._parent is None else [self._parent, *children], 1e-3
-        self._store.set(f"{self._tree.rank}/asks", self._token)
+        post(self._store, f"{self._tree.rank}/asks", self._token)
         while self._missing and time.monotonic() < self._deadline:
             for other in list(self._missing):
                 self._dial(other) if other == self._parent else self._answer(other)
-            incoming = select.poll()
-            incoming.register(self._listener, select.POLLIN)
-            if self._missing and incoming.poll(1000 * (pause := min(1.3 * pause, 0.5))):
-                self._accept()
+            pause = min(1.3 * pause, 0.5)
+            for connection, token in self._lobby.arrivals(pause if self._missing else 0):
+                self._accept(connection, token.decode(errors="replace"))
         if self._missing and self._problem is None:
             return (
                 f"Time ran out: rank {self._tree.rank} waited {self._tree.seconds:g} s "
@@ -106,40 +106,32 @@ class _Handshake:
         return self._problem
 
     def _dial(self, parent: int) -> None:
-        if self._store.check([self._token]):
-            host, port, source, their_token = json.loads(self._store.get(self._token))
+        if answer := look_for(self._store, self._token):
+            host, port, source, their_token = json.loads(answer)
             host = resolve(host, self._store)
             try:
                 connection = socket.create_connection((host, port), CONNECT_SECONDS)
-                connection.sendall(self._token.encode())
+                connection.sendall(f"{self._token}\n".encode())
             except OSError as error:
                 problem = (
                     f"Rank {self._tree.rank} on {socket.gethostname()} cannot connect to rank {parent} at "
                     f"{host}, port {port} ({source}): {error}. {REMEDY}"
                 )
-                self._store.set(f"{their_token}/{self._tree.rank}/failed", problem)
+                post(self._store, f"{their_token}/{self._tree.rank}/failed", problem)
                 self._give_up_on(parent, problem)
             else:
                 self._tree.above.append(Neighbour(parent, connection, self._tree.seconds))
                 self._missing.remove(parent)
 
     def _answer(self, child: int) -> None:
-        if self._store.check([failed := f"{self._token}/{child}/failed"]):
-            self._give_up_on(child, self._store.get(failed).decode())
-        elif self._store.check([asks := f"{child}/asks"]):
-            token, (host, source) = self._store.get(asks).decode(), self._tree.address
-            if token not in self._answered:
-                self._answered[token] = child
-                self._store.set(
-                    token, json.dumps([host, self._listener.getsockname()[1], source, self._token])
-                )
+        if problem := look_for(self._store, f"{self._token}/{child}/failed"):
+            self._give_up_on(child, problem)
+        elif (token := look_for(self._store, f"{child}/asks")) and token not in self._answered:
+            self._answered[token], (host, source) = child, self._tree.address
+            post(self._store, token, json.dumps([host, self._lobby.port, source, self._token]))
 
-    def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-        connection.settimeout(CONNECT_SECONDS)
-        child = None
-        with suppress(OSError):
-            child = self._answered.get(connection.recv(len(self._token)).decode(errors="replace"))
+    def _accept(self, connection: socket.socket, token: str) -> None:
+        child = self._answered.get(token)
         if child is not None and child in self._missing:
             self._tree.children.append(Neighbour(child, connection, self._tree.seconds))
             self._missing.remove(child)

@@ -3,6 +3,9 @@
 A rank that waits in an exchange looks for a witness: a rank that has gone past it. A rank that has waited too
 long asks the first rank that still answers for a diagnosis. The latter collects every rank's status, writes
 the report, and tells all ranks, so that none asks again.
+
+One thread answers all questions, so no answer may wait for a device or for another rank. What does wait has a
+thread of its own, of which a channel has at most one of each kind: the device's probe, and the diagnosis.
 """
 
 import json
@@ -21,15 +24,22 @@ from functools import cache
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
+import torch
+
 from ..compat.distributed import group_of_collective
 from ..errors import HSDPError
 from .address import Address
 from .link import Link
+from .lobby import Lobby
 from .log import CollectiveLog
 from .position import Position
 from .report import DEAD, SILENT, Status, report
 
 ANSWER_SECONDS = 5.0
+#: How long a probe gets to pass the waits that its device has finished.
+PROBE_SECONDS = 1.0
+#: A rank whose wait has failed asks once a second, and this often, for the diagnosis.
+_MOST_INQUIRIES = 60
 _STACK_DEPTH = 8
 _MOST_CONNECTIONS = 16
 #: The frames of these say little about where a program is.
@@ -62,7 +72,7 @@ def patience() -> float:
 class Watch:
     """The watchdog's view of one channel."""
 
-    def __init__(self, watchdog: "Watchdog", name: str, channel: Watched) -> None:
+    def __init__(self, watchdog: "Watchdog", name: str, channel: Watched, device: torch.device) -> None:
         self._watchdog, self._name, self._channel = watchdog, name, channel
         self._link, self._log = channel.link, channel.log
         self.contacts: dict[int, Contact] = {}
@@ -72,8 +82,9 @@ class Watch:
         #: Why a wait has failed on some rank. The first finding stands, since the others follow from it.
         self._failure: str | None = None
         self._reported_at = -math.inf
-        self._diagnosing = threading.Lock()
-        self._device = _DeviceProbe()
+        self._has_failure = threading.Event()
+        self._diagnosis = _OneThread("hsdp-diagnosis")
+        self._device = _DeviceProbe(self._log, device)
         watchdog.watches[name] = self
 
     @property
@@ -85,14 +96,26 @@ class Watch:
     def look(self) -> None:
         """Ask for a report if this rank's host or device has waited too long."""
         if self.idle_seconds >= self._watchdog.seconds and self._handled != self._seen and self.contacts:
-            if self._link.waiting is None and self._device.first_unfinished(self._log) is None:
-                return
-            self._handled = self._seen
-            self._ask_for("report")
+            if self._link.waiting is None and self._device.start():
+                self._device.thread.join(PROBE_SECONDS)
+            if self._link.waiting is not None or self._device.blocked_at is not None:
+                self._handled = self._seen
+                self._ask_first("report")
 
     def explain_failure(self) -> str | None:
         """Why a wait of this rank has failed."""
-        return self._failure or self._ask_for("explain")
+        for _ in range(_MOST_INQUIRIES):
+            if self._failure is not None or (answer := self._ask_first("explain")) == DEAD:
+                break
+            self._note_failure(answer)
+            self._has_failure.wait(1.0)
+        self._diagnosis.join()  # this process may end next, and must first have told the other ranks
+        return self._failure
+
+    def _note_failure(self, failure: str | None) -> None:
+        if self._failure is None and failure is not None:
+            self._failure = failure
+            self._has_failure.set()
 
     def find_witness(self, ranks: Iterable[int], exchange: int) -> str | None:
         """Why one of `ranks` will not come to the exchange that this rank waits in, if it has proof."""
@@ -115,44 +138,45 @@ class Watch:
         logged = log.comparisons, log.count + (log.launching is not None)
         return Position.of_this_rank(*logged).compare(theirs, groups)
 
-    def _ask_for(self, request: str) -> str | None:
-        for contact in self.contacts.values():
-            if self._ask(contact, "ping") not in (DEAD, SILENT):
-                answer = self._ask(contact, request)
-                if answer not in (DEAD, SILENT):
-                    return answer
-        return None
+    def _ask_first(self, request: str) -> Any:
+        """The answer of the first rank that gives one."""
+        answers = (self._ask(contact, request) for contact in self.contacts.values())
+        return next((answer for answer in answers if answer not in (DEAD, SILENT)), DEAD)
 
     def answer(self, request: str, argument: Any) -> Any:
+        if request == "probe":
+            return self._device.start()
         if request == "status":
             return self._status()
         if request == "witness":
             exchange, entered, position = argument
             return self._link.promise_void(exchange, lambda: self._compare_with(entered, Position(*position)))
         if request == "found":
-            self._failure = self._failure or argument
+            self._note_failure(argument)
             for watch in list(self._watchdog.watches.values()):  # one report covers all of a rank's channels
                 if watch._link.waiting is not None or watch is self:
                     watch._handled = watch._link.progress
-        elif request in ("report", "explain"):
-            with self._diagnosing:
-                return self._explain() if request == "explain" else self._report()
-        return None
+        elif self._failure is None:
+            self._diagnosis.start(self._explain if request == "explain" else self._report)
+        return self._failure
 
     def _report(self) -> None:
         if self._failure is None and time.monotonic() - self._reported_at >= self._watchdog.seconds:
-            sys.stderr.write(f"hsdp_runtime watchdog: {self._diagnose()}\n")
+            sys.stderr.write(f"hsdp_runtime watchdog: {self.diagnose()}\n")
             sys.stderr.flush()
             self._ask_all("found")
             self._reported_at = time.monotonic()
 
-    def _explain(self) -> str | None:
-        if self._failure is None:
-            self._ask_all("found", self._diagnose())
-        return self._failure
+    def _explain(self) -> None:
+        self._ask_all("found", self.diagnose())
 
-    def _diagnose(self) -> str:
-        answers = self._ask_all("status").items()
+    def diagnose(self) -> str:
+        """All ranks probe their devices at the same time, so that is waited for once in a job of any size."""
+        probes = self._ask_all("probe")
+        if True in probes.values():
+            time.sleep(PROBE_SECONDS)
+        present = [rank for rank, answer in probes.items() if answer not in (DEAD, SILENT)]
+        answers = (probes | self._ask_all("status", ranks=present)).items()
         return report({rank: each if isinstance(each, str) else Status(*each) for rank, each in answers})
 
     def _status(self) -> Status:
@@ -164,23 +188,22 @@ class Watch:
             self._log.recent(),
             self._log.comparisons,
             next(filter(None, waits), None),
-            self._device.first_unfinished(self._log),
+            self._device.blocked_at,
             self.idle_seconds,
             self._channel.place(),
             traceback.StackSummary.extract(iter(shown[-_STACK_DEPTH:])).format(),
             bool(frames) and _module_of(frames[-1]) == "torch.distributed.distributed_c10d",
         )
 
-    def _ask_all(self, request: str, argument: Any = None) -> dict[int, Any]:
+    def _ask_all(self, request: str, argument: Any = None, ranks: list[int] | None = None) -> dict[int, Any]:
+        ranks = list(self.contacts) if ranks is None else ranks
         with ThreadPoolExecutor(_MOST_CONNECTIONS) as threads:
-            answers = threads.map(lambda each: self._ask(each, request, argument), self.contacts.values())
-            return dict(zip(self.contacts, answers, strict=True))
+            answers = threads.map(lambda rank: self._ask(self.contacts[rank], request, argument), ranks)
+            return dict(zip(ranks, answers, strict=True))
 
     def _ask(self, contact: Contact, request: str, argument: Any = None) -> Any:
-        # For a diagnosis, the other rank may itself have to wait for ranks that do not answer.
-        seconds = ANSWER_SECONDS * (12 if request in ("report", "explain") else 1)
         try:
-            with socket.create_connection(contact[:2], seconds) as connection:
+            with socket.create_connection(contact[:2], ANSWER_SECONDS) as connection:
                 connection.sendall(f"{contact.token}{json.dumps([self._name, request, argument])}\n".encode())
                 with connection.makefile("rb") as lines:
                     return json.loads(lines.readline())
@@ -190,33 +213,51 @@ class Watch:
             return SILENT
 
 
+class _OneThread:
+    """Runs one piece of work at a time, and ignores those that come meanwhile."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._lock = name, threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def start(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            with suppress(RuntimeError):  # the device has failed, or Python is shutting down
+                work()
+
+        with self._lock:
+            if self._thread is None or not self._thread.is_alive():
+                thread = threading.Thread(target=run, name=self._name, daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def join(self, seconds: float | None = None) -> None:
+        if self._thread is not None:
+            self._thread.join(seconds)
+
+
 class _DeviceProbe:
     """Finds how far the device has got, on a thread that may stay blocked for as long as the device does."""
 
-    def __init__(self) -> None:
-        self._thread: threading.Thread | None = None
-        self._blocked_at: tuple[int, str] | None = None
-        self._finished = -1
+    def __init__(self, log: CollectiveLog, device: torch.device) -> None:
+        self._log, self._device, self._finished = log, device, -1
+        self.thread = _OneThread("hsdp-probe")
+        #: The first wait that the device is not known to have passed. A device that fails stays at its wait.
+        self.blocked_at: tuple[int, str] | None = None
 
-    def first_unfinished(self, log: CollectiveLog) -> tuple[int, str] | None:
-        thread = self._thread
-        if thread is None or not thread.is_alive():
-            waits = [wait for wait in list(log.device_waits) if wait[0] > self._finished]
-            if not waits:
-                return None
-            thread = threading.Thread(target=self._follow, args=[waits], name="hsdp-probe", daemon=True)
-            thread.start()
-            self._thread = thread
-        thread.join(1.0)
-        return self._blocked_at
+    def start(self) -> bool:
+        """Whether there are any waits to follow."""
+        if waits := [wait for wait in list(self._log.device_waits) if wait[0] > self._finished]:
+            self.thread.start(lambda: self._follow(waits))
+        return bool(waits)
 
     def _follow(self, waits: Iterable[tuple[int, str, Any]]) -> None:
-        with suppress(RuntimeError):  # a device that has failed stays at the wait where it did
-            for number, what, event in waits:
-                self._blocked_at = number, what
-                event.synchronize()
-                self._finished = number
-            self._blocked_at = None
+        torch.get_device_module(self._device.type).set_device(self._device)  # a new thread has none
+        for number, what, event in waits:
+            self.blocked_at = number, what
+            event.synchronize()
+            self._finished = number
+        self.blocked_at = None
 
 
 Frame = tuple[Any, int]
@@ -243,12 +284,12 @@ class Watchdog:
     def __init__(self, address: Address, seconds: float) -> None:
         self.seconds, self.training_thread = seconds, threading.get_ident()
         self.watches: WeakValueDictionary[str, Watch] = WeakValueDictionary()
-        self._listener = address.listen()
-        self.port, self.token = self._listener.getsockname()[1], secrets.token_hex(16)
+        self._lobby = Lobby(address.listen())
+        self.port, self.token = self._lobby.port, secrets.token_hex(16)
         for work in (self._look, self._listen) if seconds else (self._listen,):
             threading.Thread(target=work, name="hsdp-watchdog", daemon=True).start()
         # A data loader's workers outlive their rank for a while, and must not make it seem alive.
-        os.register_at_fork(after_in_child=self._listener.close)
+        os.register_at_fork(after_in_child=self._lobby.close)
 
     def _look(self) -> None:
         while True:
@@ -260,17 +301,26 @@ class Watchdog:
     def _listen(self) -> None:
         while True:
             try:
-                threading.Thread(target=self._serve, args=self._listener.accept()[:1], daemon=True).start()
-            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                for connection, line in self._lobby.arrivals(None):
+                    self._serve(connection, line)
+            except OSError:  # out of descriptors, for now
                 time.sleep(0.1)
 
-    def _serve(self, connection: socket.socket) -> None:
-        """The asker takes this rank for gone if its channel has been closed, or Python is shutting down."""
-        with connection, connection.makefile("rb") as lines, suppress(OSError, KeyError, RuntimeError):
-            connection.settimeout(ANSWER_SECONDS)
-            if secrets.compare_digest(lines.read(len(self.token)), self.token.encode()):
-                name, request, argument = json.loads(lines.readline())
+    def _serve(self, connection: socket.socket, line: bytes) -> None:
+        """If there is no answer, as when the channel has been closed, the asker takes this rank for gone."""
+        token, question = line[: len(self.token)], line[len(self.token) :]
+        with connection, suppress(Exception):  # whatever one question raises, the next must be answered
+            if secrets.compare_digest(token, self.token.encode()) and not _has_hung_up(connection):
+                name, request, argument = json.loads(question)
+                connection.settimeout(ANSWER_SECONDS)
                 connection.sendall(json.dumps(self.watches[name].answer(request, argument)).encode() + b"\n")
+
+
+def _has_hung_up(connection: socket.socket) -> bool:
+    """A rank that was frozen finds questions that are out of date, and must not act on them."""
+    with suppress(BlockingIOError):
+        return not connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    return False
 
 
 watchdog_at: Callable[[Address, float], Watchdog] = cache(Watchdog)

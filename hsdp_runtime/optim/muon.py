@@ -28,7 +28,7 @@ def can_have_owner(entry: ParamEntry, group: dict[str, Any]) -> bool:
         and target.is_floating_point()
         and target.numel() > 0
         and not edits_momentum
-        and not standard_collectives_only()
+        and not standard_collectives_only(target.device_mesh.device_type)
     )
 
 

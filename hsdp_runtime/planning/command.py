@@ -80,7 +80,7 @@ def _cluster(arguments: Namespace) -> Cluster:
         raise HSDPError(f"--memory {arguments.memory} is only {memory} bytes. Give it a unit, as in 64GiB")
     if not (arguments.margin == 0 or 1 <= arguments.margin <= 90):
         raise HSDPError(f"--margin is in percent, and must be 0 or from 1 to 90, not {arguments.margin:g}")
-    return Cluster(devices, per_node, memory, arguments.margin / 100)
+    return Cluster(devices, per_node, memory, arguments.margin / 100, arguments.device_type)
 
 
 def _output_path(path: Path) -> Path:

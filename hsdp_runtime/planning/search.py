@@ -31,6 +31,7 @@ class Cluster:
     memory: int
     #: The share of `memory` that is left for what an estimate leaves out.
     margin: float
+    device_type: str = "npu"
 
     @property
     def usable(self) -> int:
@@ -136,7 +137,7 @@ class Search:
 
     def _fits_with(self, changes: dict[str, int]) -> bool:
         if "devices" in changes:
-            changed = replace(self, cluster=replace(self.cluster, **changes))
+            changed = replace(self, cluster=replace(self.cluster, devices=changes["devices"]))
         else:
             changed = replace(self, workload=replace(self.workload, **changes))
         changed = replace(changed, report=lambda line: self.report(f"with {as_flags(changes)}: {line}"))
@@ -147,7 +148,9 @@ class Search:
         optimizer = partial(build_optimizer, optimizer_class=torch.optim.AdamW)
         step = workload.build, workload.run, settings.mesh_shape, optimizer, workload.micro_batches
         try:
-            estimate = simulate(*step, per_node, settings.options(), limit or self.cluster.usable)
+            estimate = simulate(
+                *step, per_node, settings.options(), limit or self.cluster.usable, self.cluster.device_type
+            )
         except OverLimit:
             self.report(f"{settings}: too large")
             return None

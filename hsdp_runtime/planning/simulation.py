@@ -1,10 +1,12 @@
 """`estimate()`: the real runtime takes two steps on a simulated device, as rank 0 of a fake group."""
 
 import math
+import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,9 +15,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.optim import Optimizer
 
 from ..api import hsdp
+from ..comm.mesh import ALL_TO_ALL_BYTES, standard_collectives_only
 from ..compat.meta_device import fake_process_group, hiding_meta, meta_as_accelerator
 from ..errors import HSDPError
-from ..model import HSDPModule, assume_initialised
+from ..model import HSDPModule, assume_initialised, topologies_in
 from ..statistics import stats
 from .device import is_program
 from .ledger import Role
@@ -25,6 +28,7 @@ from .report import Estimate
 from .values import UnknownValues
 
 MOST_RANKS = 2**17
+DEVICE_TYPES = ("npu", "cuda")
 #: The first step allocates the optimizer's state, and learns the order in which the second prefetches.
 _STEPS = 2
 
@@ -37,6 +41,7 @@ def estimate(
     *,
     micro_batches: int = 1,
     per_node: int = 8,
+    device_type: str = "npu",
     **hsdp_options: Any,
 ) -> Estimate:
     """What one rank will need in a steady step. It takes no device and allocates none of the model's memory.
@@ -48,6 +53,7 @@ def estimate(
         optimizer: takes the sharded model, and makes its optimizer. With None, a step ends after backward.
         micro_batches: how often a step calls `run`, all but the last time inside `no_sync()`.
         per_node: the devices in a node, which decides how gradients travel.
+        device_type: "npu" or "cuda", which decides that too, and what an all-to-all costs.
         hsdp_options: passed to `hsdp()`. `ignored_params` is a function that takes the model.
     """
     shape = tuple(mesh_shape) if isinstance(mesh_shape, Sequence) else (mesh_shape,)
@@ -59,6 +65,8 @@ def estimate(
     for name, count in (("micro_batches", micro_batches), ("per_node", per_node)):
         if not _is_count(count):
             raise HSDPError(f"{name} must be an integer from 1 up, not {count!r:.80}.")
+    if device_type not in DEVICE_TYPES:
+        raise HSDPError(f'device_type must be "npu" or "cuda", not {device_type!r:.80}.')
     for name, function, example in (
         ("build", build, "lambda: Model(config)"),
         ("run", run, "lambda model: model(batch).loss"),
@@ -68,7 +76,9 @@ def estimate(
             raise HSDPError(
                 f"{name} must be a function such as `{example}`, not a {type(function).__name__}."
             )
-    return simulate(build, run, shape, optimizer, micro_batches, per_node, hsdp_options)
+    return simulate(
+        build, run, shape, optimizer, micro_batches, per_node, hsdp_options, math.inf, device_type
+    )
 
 
 def _is_count(value: object) -> bool:
@@ -84,6 +94,7 @@ def simulate(
     per_node: int,
     options: dict[str, Any],
     limit: float = math.inf,
+    device_type: str = "npu",
 ) -> Estimate:
     """It raises `OverLimit` as soon as a step needs more than `limit` bytes."""
     if dist.is_initialized():
@@ -97,6 +108,9 @@ def simulate(
         torch.inference_mode(False),
         torch.enable_grad(),
         meta_as_accelerator(per_node),
+        mock.patch.dict(
+            os.environ, HSDP_STANDARD_COLLECTIVES=str(int(standard_collectives_only(device_type)))
+        ),
         fake_process_group(math.prod(mesh_shape)),
         _naming_the_line(),
     ):
@@ -105,14 +119,16 @@ def simulate(
         with device:
             model = _shard(build_model(build, device), mesh, options)
             device.follow(model)
+            exchanges = any(each.shard.size > 1 and each.shard.widens for each in topologies_in(model))
+            backend_bytes = ALL_TO_ALL_BYTES.get(device_type, 0) if exchanges else 0
             with hiding_meta():
-                device.ledger.limit = limit
+                device.ledger.limit = limit - backend_bytes
                 device.begin(Role.OPTIMIZER_STATE, "before the first step")
                 optimizer = make_optimizer(model) if make_optimizer else None
                 for _ in range(_STEPS):
                     device.restart()
                     _step(model, run, optimizer, micro_batches, device)
-        return _report(model, device, optimizer)
+        return _report(model, device, optimizer, backend_bytes)
 
 
 def _shard(model: nn.Module, mesh: Any, options: dict[str, Any]) -> HSDPModule:
@@ -153,10 +169,13 @@ def _step(
     model.zero_grad()
 
 
-def _report(model: nn.Module, device: ObservedDevice, optimizer: Optimizer | None) -> Estimate:
+def _report(
+    model: nn.Module, device: ObservedDevice, optimizer: Optimizer | None, backend_bytes: int
+) -> Estimate:
     place, parts = device.ledger.peak(on_host=False)
+    outside = {"NCCL's all-to-all": backend_bytes} if backend_bytes else {}
     return Estimate(
-        parts={role.value: size for role, size in parts.items()},
+        parts={role.value: size for role, size in parts.items()} | outside,
         peak_at=place,
         host_bytes=sum(device.ledger.peak(on_host=True)[1].values()),
         checkpointed_bytes=sum(layer.held_bytes for layer in stats(model).layers.values()),

@@ -3,7 +3,8 @@
 import os
 import re
 import socket
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import psutil
@@ -13,7 +14,7 @@ from ranks import host_messages, on_ranks, run_ranks
 from training import Net, data, loss_of, make_mesh
 
 from hsdp_runtime import HSDPError, hsdp, load, save
-from hsdp_runtime.host import address, tree
+from hsdp_runtime.host import address, lobby, tree
 from hsdp_runtime.host.channel import host_channel
 
 
@@ -48,7 +49,9 @@ def test_the_cost_to_a_rank_does_not_grow_with_the_job(tmp_path, monkeypatch):
         worst[world] = [max(each) for each in zip(*found, strict=True)]
         print(world, "ranks: sockets, then messages and bytes of a step, plain and joined:", worst[world])
     assert worst[32][0] <= 9
-    assert worst[32] == worst[16]
+    assert [worst[32][at] for at in (0, 1, 3)] == [worst[16][at] for at in (0, 1, 3)]
+    for at in (2, 4):  # a message says how many ranks it speaks for, which may take one more digit
+        assert worst[32][at] <= worst[16][at] + worst[16][at - 1]
 
 
 @pytest.mark.slow
@@ -85,7 +88,8 @@ def test_shared_values_come_back_in_the_order_of_the_ranks():
     assert channel.maximum([rank, -rank]) == [5, 0]
 
 
-INTERFACES = [("bond0", "10.0.0.7"), ("docker0", "172.17.0.1"), ("eth0", "10.1.0.7"), ("eth01", "10.2.0.7")]
+INTERFACES = {"bond0": "10.0.0.7", "docker0": "172.17.0.1", "eth0": "10.1.0.7", "eth01": "10.2.0.7"}
+INTERFACES |= {"backup0": "10.3.0.7", "lo": "127.0.0.1"}  # backup0 is down
 
 
 @pytest.mark.parametrize(
@@ -96,6 +100,10 @@ INTERFACES = [("bond0", "10.0.0.7"), ("docker0", "172.17.0.1"), ("eth0", "10.1.0
         ({"HCCL_SOCKET_IFNAME": "ib, eth"}, None, "10.1.0.7"),
         ({"HCCL_SOCKET_IFNAME": "=eth01"}, None, "10.2.0.7"),
         ({"NCCL_SOCKET_IFNAME": "^docker,bond"}, None, "10.1.0.7"),
+        ({"NCCL_SOCKET_IFNAME": "^docker"}, "10.2.0.7", "10.2.0.7"),
+        ({"NCCL_SOCKET_IFNAME": "^docker"}, "127.0.0.1", "10.0.0.7"),
+        ({"GLOO_SOCKET_IFNAME": "eth0"}, "10.2.0.7", "10.1.0.7"),
+        ({"HCCL_SOCKET_IFNAME": "b"}, None, "10.0.0.7"),
         ({"NCCL_SOCKET_IFNAME": "ib"}, "10.2.0.7", "10.2.0.7"),
         ({}, "10.0.0.7", "10.0.0.7"),
         ({}, "127.0.1.1", None),
@@ -103,16 +111,50 @@ INTERFACES = [("bond0", "10.0.0.7"), ("docker0", "172.17.0.1"), ("eth0", "10.1.0
     ],
 )
 def test_the_choice_of_address(settings, route, expected):
+    addresses = {
+        name: [SimpleNamespace(family=socket.AF_INET, address=at)] for name, at in INTERFACES.items()
+    }
+    statuses = {name: SimpleNamespace(isup=name != "backup0") for name in INTERFACES}
     with (
         patch.dict(os.environ, settings, clear=True),
-        patch.object(address, "_interfaces", lambda: INTERFACES),
-        patch.object(address, "route_to", lambda store: (route, "the store")),
+        patch.object(psutil, "net_if_addrs", lambda: addresses),
+        patch.object(psutil, "net_if_stats", lambda: statuses),
+        patch.object(address, "route_to", lambda store: route and (route, "the store")),
     ):
         assert address.own_address(dist.HashStore()).host == expected
 
 
+@on_ranks(2, backend_timeout=1000)
+def test_idle_connections_do_not_stall_the_handshake(monkeypatch):
+    """A rank that waited for one of them would outlast the test's limit."""
+    listen, idle = address.Address.listen, []
+
+    def listen_among_strangers(self):
+        listener = listen(self)
+        idle.extend(socket.create_connection(listener.getsockname()) for _ in range(3))
+        idle[-1].sendall(b"half a line")
+        return listener
+
+    monkeypatch.setattr(tree, "CONNECT_SECONDS", 1000)
+    monkeypatch.setattr(address.Address, "listen", listen_among_strangers)
+    assert host_channel([0, 1], dist.group.WORLD, data(0).device).share(dist.get_rank()) == [0, 1]
+
+
+def test_the_lobby_keeps_few_connections_and_takes_only_the_first_line(monkeypatch):
+    monkeypatch.setattr(lobby, "MOST_WAITING", 2)
+    with closing(lobby.Lobby(socket.create_server(("127.0.0.1", 0)))) as hall, ExitStack() as stack:
+        callers = [stack.enter_context(socket.create_connection(("127.0.0.1", hall.port))) for _ in range(3)]
+        callers[2].sendall(b"first\nsecond\n")
+        while not (arrived := hall.arrivals(None)):
+            pass
+        ((connection, line),) = arrived
+        with connection:
+            assert (line, connection.recv(99), callers[0].recv(1)) == (b"first", b"second\n", b"")
+
+
 @on_ranks(5, backend_timeout=1000)
-def test_a_connection_that_fails_is_named_on_every_rank():
+def test_a_connection_that_fails_is_named_on_every_rank(monkeypatch):
+    monkeypatch.setattr(tree, "CONNECT_SECONDS", 1000)  # so that a rank that starts late is told too
     mesh = make_mesh()
     refuses = patch.object(socket, "create_connection", side_effect=OSError("No route to host"))
     with refuses if dist.get_rank() == 4 else nullcontext(), pytest.raises(HSDPError) as raised:

@@ -26,9 +26,14 @@ def test_a_job_restarts_loads_and_goes_on(tmp_path, undisturbed, group, monkeypa
     if group == "own-group":
         monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     status, output = run_torchrun(2, "--max-restarts=3", JOB, tmp_path, group, 1, 2, 3, limit=600)
-    assert status == 0, output
+    assert status == 0 and "can hang" not in output, output
     assert len(list(tmp_path.glob("died*"))) == 3
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), undisturbed, rtol=0, atol=0)
+
+
+def test_torchrun_itself_leads_to_the_warning_about_restarts(tmp_path):
+    status, output = run_torchrun(2, "--max-restarts=1", JOB, tmp_path, "own-group")
+    assert status == 0 and output.count("This job can hang when --max-restarts") == 1, output
 
 
 # Each host is a network namespace with two interfaces, of which only one leads to the other. Their name

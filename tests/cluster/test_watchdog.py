@@ -1,12 +1,15 @@
 """The report on a job that stands still."""
 
+import json
 import os
 import re
 import signal
+import socket
 import sys
 import threading
 import time
-from unittest.mock import patch
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,33 +18,44 @@ from ranks import host_messages, on_ranks, run_ranks, vanish
 from training import Net, compare, data, loss_of, make_mesh
 
 from hsdp_runtime import HSDPError, hsdp
+from hsdp_runtime.host import watchdog
+from hsdp_runtime.host.position import Position
 from hsdp_runtime.model import topologies_in
 
 PREFIX = "hsdp_runtime watchdog: "
 
 
+def watch_of(model):
+    return topologies_in(model)[0].channel.link.lookout
+
+
 class Errors:
-    """The standard error of all ranks."""
+    """The standard error of all ranks. Their watchdogs' clock stands still until `await_report` moves it."""
 
     def __init__(self, folder):
-        self._file = folder / "stderr"
+        self._file, self._later = folder / "stderr", folder / "later"
         self._file.touch()
 
-    def watch(self, seconds=2):
+    def watch(self):
         """Call on each rank, before `hsdp()`."""
-        os.environ["HSDP_WATCHDOG_SECONDS"] = str(seconds)
+        os.environ["HSDP_WATCHDOG_SECONDS"] = "1"
         sys.stderr = self._file.open("a")
+        watchdog.time = SimpleNamespace(monotonic=lambda: 300 * self._later.exists(), sleep=time.sleep)
+        watchdog.ANSWER_SECONDS, watchdog.PROBE_SECONDS = 1000, 0.05
 
-    def reports(self):
-        return self._file.read_text().split(PREFIX)[1:]
+    def await_report(self, model, state):
+        """Let time pass once the ranks have come to rest in `state`, a pattern for the diagnosis."""
+        while not all(re.match(state, watch_of(model).diagnose()) for _ in range(2)):
+            time.sleep(0.02)
+        self._later.touch()
+        self.await_text()
 
-    def wait_for(self, text):
-        while not any(text in report for report in self.reports()):
-            time.sleep(0.05)
+    def await_text(self):
+        while PREFIX not in self._file.read_text():
+            time.sleep(0.02)
 
-    def about(self, text):
-        """A busy machine may make other ranks late at other times."""
-        (report,) = [report for report in self.reports() if text in report]
+    def report(self):
+        (report,) = self._file.read_text().split(PREFIX)[1:]
         return report
 
 
@@ -51,14 +65,18 @@ def errors(tmp_path):
 
 
 def test_a_slow_rank_is_named_once_and_the_job_goes_on(errors):
+    state = r"rank 3 is late: forward of layers.1, for \d+ s; 3 ranks wait for the all-gather of layers.2"
+
     def loop(t):
-        model = t.net()
+        model = Net()
+        model = t.shard(model, units=list(model.layers), prefetch=0)
 
         def read_from_a_slow_disk(*_):
-            errors.wait_for("rank 3 is late: forward of layers.1")
+            hook.remove()
+            errors.await_report(model, state)
 
         if hasattr(model, "join") and dist.get_rank() == 3:
-            model.layers[1].norm.register_forward_hook(read_from_a_slow_disk)
+            hook = model.layers[1].norm.register_forward_hook(read_from_a_slow_disk)
         return t.fit(model, lambda step: loss_of(model(data(step))).backward())
 
     def train():
@@ -66,10 +84,8 @@ def test_a_slow_rank_is_named_once_and_the_job_goes_on(errors):
         compare(loop, make_mesh(), levels=(3,))
 
     run_ranks(train, 4)
-    report = errors.about("rank 3 is late: forward of layers.1")
-    assert re.match(
-        r"rank 3 is late: forward of layers.1, for \d+ s; 3 ranks wait for the all-gather", report
-    )
+    report = errors.report()
+    assert re.match(state, report) and "for 300 s" in report
     assert "Stack of rank 3" in report and "in read_from_a_slow_disk" in report
     assert len(report.splitlines()) < 25
 
@@ -84,7 +100,7 @@ def test_the_report_says_where_the_late_rank_is(errors, where, joins):
 
         def stall(here):
             if dist.get_rank() == 0 and here == where:
-                errors.wait_for(f"rank 0 is late: {where}")
+                errors.await_report(model, f"rank 0 is late: {where}, for 0 s; ")
 
         model.layers[1].expand.register_full_backward_hook(lambda *_: stall("backward of layers.1"))
         with model.join() if joins else torch.enable_grad():
@@ -92,7 +108,7 @@ def test_the_report_says_where_the_late_rank_is(errors, where, joins):
             loss_of(model(data(0))).backward()
 
     run_ranks(train, 4)
-    assert "in stall" in errors.about(f"rank 0 is late: {where}")
+    assert f"rank 0 is late: {where}" in errors.report() and "in stall" in errors.report()
 
 
 @pytest.mark.slow
@@ -100,7 +116,9 @@ def test_a_rank_on_another_path_is_told_from_a_slow_one(errors):
     def train():
         errors.watch()
         model = hsdp(Net(), make_mesh())
-        threading.Thread(target=lambda: (errors.wait_for("another path"), vanish())).start()
+        state = "rank 2 has taken another path.*; 2 ranks wait"
+        wait = partial(errors.await_report, model, state) if dist.get_rank() == 0 else errors.await_text
+        threading.Thread(target=lambda: (wait(), vanish())).start()
         output = model(data(0))
         if dist.get_rank() == 2:
             dist.all_reduce(output.detach(), group=extra)
@@ -116,7 +134,7 @@ def test_a_rank_on_another_path_is_told_from_a_slow_one(errors):
 
     extra = None
     run_ranks(with_a_second_group, 3)
-    report = errors.about("another path")
+    report = errors.report()
     assert report.startswith("rank 2 has taken another path") and "dist.all_reduce" in report
 
 
@@ -126,43 +144,90 @@ def test_a_frozen_rank_is_reported_even_if_it_is_the_first(errors):
         errors.watch()
         model, ids = hsdp(Net(), make_mesh()), [None] * 3
         dist.all_gather_object(ids, os.getpid())
+        frozen, connect = watch_of(model).contacts[0][:2], socket.create_connection
+        socket.create_connection = lambda to, seconds: connect(to, 0.05 if to == frozen else seconds)
+
+        def thaw():
+            errors.await_report(model, state)
+            reports.append(errors.report())
+            os.kill(ids[0], signal.SIGCONT)
+
         if dist.get_rank() == 0:
             os.kill(ids[0], signal.SIGSTOP)
         elif dist.get_rank() == 1:
-            thaw = lambda: (errors.wait_for("does not answer"), os.kill(ids[0], signal.SIGCONT))  # noqa: E731
             threading.Thread(target=thaw).start()
         loss_of(model(data(0))).backward()
+        return reports
 
-    run_ranks(train, 3)
-    assert re.match(
-        r"rank 0 does not answer: frozen.*; 2 ranks wait for the all-gather", errors.about("answer")
-    )
+    state, reports = "rank 0 does not answer: frozen.*; 2 ranks wait for the other ranks", []
+    assert re.match(state, run_ranks(train, 3)[1][0])
 
 
-@pytest.mark.slow
+@on_ranks(2)
+def test_a_question_is_dropped_once_its_asker_has_given_up():
+    watch = watch_of(model := hsdp(Net(), make_mesh()))
+    question = watch._watchdog.token + json.dumps([topologies_in(model)[0].channel.name, "found", "a cause"])
+    for has_given_up in (True, False):
+        asker, connection = socket.socketpair()
+        if has_given_up:
+            asker.close()
+        watch._watchdog._serve(connection, question.encode())
+        assert watch._failure == (None if has_given_up else "a cause")
+
+
+def block_device(model, after):
+    """The virtual NPU never stands still, so its events are made to, from `after` waits on."""
+    waits, healthy = topologies_in(model)[0].channel.log.device_waits, torch.npu.Event.synchronize
+    stuck_from = len(waits) + after
+
+    def synchronize(event):
+        healthy(event)  # it raises on a thread that has not set its device
+        if event in [each for _, _, each in waits][stuck_from:]:
+            threading.Event().wait()
+
+    torch.npu.Event.synchronize = synchronize
+
+
 @pytest.mark.parametrize("fault", ["rank 1 is late on the device", "rank 1 has died"])
 def test_a_device_that_has_not_finished_is_reported_though_its_host_has(errors, fault):
-    """The virtual NPU never stands still, so its events are made to, from a different one on each rank."""
+    state = rf"{fault}.*; 2 ranks wait for the all-gather of layers.\d"
 
     def train():
         errors.watch()
         model = hsdp(Net(), make_mesh())
-        waits = topologies_in(model)[0].channel.log.device_waits
-        stuck_from = len(waits) + (1 if dist.get_rank() == 1 else 2)
-
-        def synchronize(event):
-            if event in [each for _, _, each in waits][stuck_from:]:
-                time.sleep(1000)
-
+        block_device(model, after=1 if dist.get_rank() == 1 else 2)
         model(data(0))
-        if dist.get_rank() == 1 and "died" in fault:
-            vanish()
-        with patch.object(torch.npu.Event, "synchronize", synchronize):
-            errors.wait_for(fault)
-            vanish()
+        topologies_in(model)[0].channel.meet("ending")
+        if dist.get_rank() == 0:
+            errors.await_report(model, state)
+        elif dist.get_rank() == 2 or "died" not in fault:
+            errors.await_text()
+        vanish()
 
     run_ranks(train, 3, device="npu")
-    assert re.search(r"2 ranks wait for the all-gather of layers.\d", errors.about(fault))
+    assert re.match(state, errors.report())
+
+
+@on_ranks(2, device="npu")
+def test_one_thread_answers_at_once_whatever_blocks(monkeypatch):
+    """Neither the device, a diagnosis nor idle callers may hold up an answer, or the test would not end."""
+    monkeypatch.setenv("HSDP_WATCHDOG_SECONDS", "0")
+    watchdog.ANSWER_SECONDS = watchdog.PROBE_SECONDS = 1000
+    model = hsdp(Net(), make_mesh())
+    block_device(model, after=0)
+    model(data(0))
+    channel, watch = topologies_in(model)[0].channel, watch_of(model)
+    channel.meet("beginning")
+    own = watch.contacts[dist.get_rank()]
+    idle = [socket.create_connection(own[:2]) for _ in range(200)]
+    behind = channel.link.entered + 1, {}, Position([channel.log.comparisons, channel.log.count - 1], {})
+    for _ in range(50):
+        assert watch._ask(own, "explain") is None and watch._ask(own, "probe") is True
+        assert isinstance(watch._ask(own, "status"), list)
+    assert watch._ask(own, "witness", behind) == "has gone on to gather or reduce a unit"
+    names = sorted(thread.name for thread in threading.enumerate() if thread.daemon)
+    assert [name for name in names if "Pool" not in name] == ["hsdp-diagnosis", "hsdp-probe", "hsdp-watchdog"]
+    assert idle[0].recv(1) == b""
 
 
 def test_a_healthy_step_sends_nothing_for_the_watchdog(monkeypatch):

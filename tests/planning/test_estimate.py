@@ -33,6 +33,17 @@ def next_line():
     return f"{__file__}:{inspect.currentframe().f_back.f_lineno + 1}"
 
 
+def test_nccls_all_to_all_is_counted_where_it_is_turned_on(monkeypatch):
+    def parts(device_type):
+        return estimate(
+            partial(stack, 1), loss_of, 8, device_type=device_type, param_dtype=torch.bfloat16
+        ).parts
+
+    assert "NCCL's all-to-all" not in parts("cuda")
+    monkeypatch.setenv("HSDP_STANDARD_COLLECTIVES", "0")
+    assert parts("cuda") == parts("npu") | {"NCCL's all-to-all": 3 * 10**9}
+
+
 def test_the_table_names_each_part():
     result = estimate(stack, partial(loss_of, rows=8192), (2, 4), adamw, units=nn.Linear)
     assert result.parts["shards"] == 4 * MIB and result.parts["optimizer state"] == 8 * MIB

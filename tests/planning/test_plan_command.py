@@ -205,3 +205,9 @@ def test_the_limit_on_memory_ends_with_its_block():
 def test_a_thousand_layers_are_within_the_limit(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY | {"num_hidden_layers": 1000, "pad_token_id": -1}))
     assert load_workload(str(tmp_path), None, 1, 1).parameters > 10**10
+
+
+def test_gpus_keep_room_for_nccls_all_to_all_if_it_is_on(plan, monkeypatch):
+    monkeypatch.setenv("HSDP_STANDARD_COLLECTIVES", "0")
+    status, output, _ = plan(TINY, "--device-type cuda --devices 2 --seq-len 8 --top 1 --json")
+    assert status == 0 and "NCCL's all-to-all" in output
