@@ -28,6 +28,7 @@ from hsdp_runtime.check.site import Site, advised_shape
 from hsdp_runtime.comm import mesh
 from hsdp_runtime.comm.collectives import Communicator
 from hsdp_runtime.comm.cpu.gloo import PointToPointCommunicator
+from hsdp_runtime.routes import reduce
 
 
 @pytest.fixture(autouse=True)
@@ -319,10 +320,10 @@ def plant_in_reduce_scatter(mocker, fault):
     """`fault` gets the arguments of each reduction that widens, and returns the messages to send."""
     healthy = PointToPointCommunicator.reduce_scatter
 
-    def reduce_scatter(group, transfer, totals, messages):
+    def reduce_scatter(group, transfer, totals, messages, *rest):
         assert group.size == 2
         widens = totals[0].dtype != messages[0].dtype
-        healthy(group, transfer, totals, fault(transfer, messages) if widens else messages)
+        healthy(group, transfer, totals, fault(transfer, messages) if widens else messages, *rest)
 
     mocker.patch.object(PointToPointCommunicator, "reduce_scatter", reduce_scatter)
 
@@ -377,7 +378,7 @@ def test_a_slow_all_to_all_is_pointed_out(mocker):
 @pytest.mark.parametrize(
     ("hardware", "costs"),
     [
-        ("910b", "keeps 0 MiB outside torch's allocator; the sum is not one kernel: it takes 384 MiB more"),
+        ("910b", "keeps 0 MiB outside torch's allocator; the sum is not one kernel: it takes 380 MiB more"),
         ("h100", "keeps 2861 MiB outside torch's allocator; the sum makes no wide copy"),
     ],
 )
@@ -390,9 +391,10 @@ def test_it_says_what_the_all_to_all_costs_and_gains(hardware, costs, monkeypatc
         device=torch.device("npu", 0), advised_shape=(8,), open_nodes=lambda: mesh.Topology(nodes)
     )
     memory, largest, piece = (run(site).detail for name, run in rates.rate_checks() if "all-to-all" in name)
-    assert costs in memory and "for 192 MiB" in largest and "for 64 MiB" in piece
+    assert costs in memory and "for 190 MiB" in largest
     assert ("unless you set HSDP_STANDARD_COLLECTIVES=0" in piece) == (hardware == "h100")
-    assert state.counts["largest all-to-all"] == 192 * 2**20
+    assert state.counts["largest all-to-all"] == reduce._LARGEST_EXCHANGE_BYTES
+    assert f"for {reduce._EXCHANGE_PIECE_BYTES >> 20} MiB" in piece
 
 
 def test_it_runs_under_the_store_of_torch_npu_run(mocker, monkeypatch):

@@ -19,7 +19,7 @@ _REPEATS = 4
 # A smaller difference between two times may be noise.
 _MARGIN = 1.05
 #: The runtime's largest all-to-all, and the pieces in which it sends a larger gradient.
-_ALL_TO_ALL_SIZES = {"largest message": 192 * 2**20, "one piece": 64 * 2**20}
+_ALL_TO_ALL_SIZES = {"largest message": 190 * 2**20, "one piece": 64 * 2**20}
 #: CPU ranks time messages that are this many times smaller.
 _CPU_SCALE = 32
 

@@ -20,7 +20,7 @@ from hsdp_runtime import HSDPError, build_optimizer, hsdp, save
 from hsdp_runtime.comm import mesh as meshes
 from hsdp_runtime.host import address
 from hsdp_runtime.model import topologies_in
-from hsdp_runtime.params import layout
+from hsdp_runtime.routes import layout
 
 BF16 = torch.bfloat16
 STANDARD_KINDS = {"all_reduce", "broadcast", "all_gather", "reduce_scatter"}
