@@ -123,7 +123,7 @@ class UnitBinding:
     def current_value(self, index: int, shard: Any) -> Any:
         """What code that reads a parameter should get: the unsharded weight while the model computes."""
         scheduler = self.scheduler
-        if scheduler.runtime.backward.is_lending and not in_backward():
+        if scheduler.runtime.backward.has_borrowed and not in_backward():
             scheduler.runtime.backward.recover()
         if not self._shown:
             if not scheduler.is_computing():

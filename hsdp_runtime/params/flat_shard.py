@@ -36,12 +36,13 @@ class FlatShard:
             offloaded.add(self)
         self._watched: list[Tensor] = []
         self._versions: list[int] = []
+        self._stamped_at = -1
 
     def flatten(self, pool: BufferPool) -> None:
         flat = self.format.allocate(self.layout.width, pool).zero_()
         for param, offset in zip(self.params, self.layout.offsets, strict=True):
             param.move_into(flat[offset:])
-        self.flat = flat
+        self.flat, self._stamped_at = flat, -1
 
     def read(self, pool: BufferPool) -> Tensor:
         """All shards in one tensor. The program may go on using a tensor that it assigned to `.data`, so
@@ -60,17 +61,23 @@ class FlatShard:
             flat.narrow(0, offset, param.local.numel()).copy_(param.local.view(-1))
         return flat
 
+    def note_copy(self) -> None:
+        """The values are being copied. `is_in_doubt` refers to the first copy of each epoch."""
+        if self._stamped_at != self.epoch.value:
+            self.take_stamp()
+
     def take_stamp(self) -> None:
-        """Call when the values are copied. Until the next call, `is_in_doubt` refers to this copy."""
-        memory = [param.local for param in self.params] if self.flat is None else [self.flat]
-        self._watched = memory + [param.param for param in self.params]  # compiled code counts on these
-        self._versions = [*map(version_of, self._watched)]
+        self._watched = [param.local for param in self.params] if self.flat is None else [self.flat]
+        self._stamped_at, self._versions = self.epoch.value, [*map(version_of, self._watched)]
         # A kernel may write a local tensor that the program holds, and move no counter.
         self.epoch.is_handed_out = self.epoch.is_handed_out and self._has_other_users()
 
     @property
     def is_in_doubt(self) -> bool:
-        return self.epoch.is_handed_out or self._versions != [*map(version_of, self._watched)]
+        if self.epoch.is_handed_out or self._versions != [*map(version_of, self._watched)]:
+            return True
+        # Compiled code writes without an operator on the parameter, but counts the write there.
+        return any(param.version != version_of(param.param) for param in self.params)
 
     def _has_other_users(self) -> bool:
         """Whether tensors other than ours share the shards' memory."""

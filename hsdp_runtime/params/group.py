@@ -113,7 +113,7 @@ class ParamGroup:
             return hop.allocate(copy.finish(), pool, allocate)
         shard = self.shard.read(pool)
         if not full_precision:
-            self.shard.take_stamp()
+            self.shard.note_copy()
             if isinstance(format, HookedFormat):  # its hooks decide anew each time what travels
                 shard, layout = format.encode(shard, self.layout)
                 hop = GatherHop(self.ranks, layout, shard.dtype, [], self.traffic, GATHER)

@@ -109,6 +109,8 @@ class ShardedParam:
 
     #: The scheduler of its unit, which sets this. It is weak, so that dropping a model frees it at once.
     scheduler: ref[Scheduler]
+    #: Leads to what notices writes through the `.data` of its weights.
+    watch_alias: ref[Callable[["ShardedParam", torch.Tensor], None]]
     #: The model's mesh, if an earlier `hsdp()` sharded this parameter over only some of its ranks. The other
     #: ranks then have their own tensor under the same name, and nothing keeps the two equal.
     wider_topology: Topology | None = None
@@ -179,10 +181,6 @@ class ShardedParam:
         self.grad_spec, self.grad_dtype = self.spec, stored.dtype
         self._uninitialised, self._poisoned = not has_values, False
         self.grad_had_history = False
-        #: The unsharded weight's `.data` was taken, through which a write does not move the version counter.
-        self.exposed = False
-        #: For each such alias: a tensor with its version counter, its last version, and whether it lives on.
-        self.aliases: list[tuple[torch.Tensor, int, ref[torch.Tensor]]] = []
         #: Every unsharded weight shares this tensor's version counter, as if all were one parameter.
         self.counter = torch.empty(0, device=topology.device)
 
@@ -213,7 +211,7 @@ class ShardedParam:
         """As with a plain parameter, the gradient, hooks and attributes stay behind."""
         twin = copy.copy(self)  # its new group copies the shard
         twin._make_param(self.param.requires_grad, memo.get(id(self.param)))
-        memo[id(self.param)], twin.counter, twin.aliases = twin.param, self.counter.clone(), []
+        memo[id(self.param)], twin.counter = twin.param, self.counter.clone()
         twin.grad_spec, twin.grad_dtype = self.spec, self.local.dtype
         if self.encoding is not PLAIN:
             twin.encoding = copy.deepcopy(self.encoding, memo)
@@ -241,20 +239,6 @@ class ShardedParam:
     def require_no_lost_write(self) -> None:
         if scheduler := self.scheduler():
             scheduler.require_no_lost_write()
-
-    def watch_alias(self, alias: torch.Tensor) -> None:
-        """`alias` is the `.data` of an unsharded weight, which has a version counter of its own."""
-        self.exposed = True
-        if not alias.is_inference():
-            counter = alias.detach()
-            counter.data = self.counter  # this keeps the version counter, and lets go of the memory
-            self.aliases.append((counter, tensors.version_of(counter), ref(alias)))
-
-    def take_alias_writes(self) -> bool:
-        """Whether any alias has been written since the last call."""
-        aliases, version_of = self.aliases, tensors.version_of
-        self.aliases = [(each, version_of(each), link) for each, _, link in aliases if link() is not None]
-        return any(version_of(counter) != version for counter, version, _ in aliases)
 
     def move_into(self, memory: torch.Tensor) -> None:
         """Keep the shard at the start of `memory` from now on."""

@@ -22,10 +22,8 @@ class UnshardedParameter(torch.Tensor):
     @property
     def data(self) -> torch.Tensor:
         alias = super().data
-        if not torch.compiler.is_compiling():
-            self.sharded.watch_alias(alias)
-        else:
-            self.sharded.exposed = True
+        if watch := self.sharded.watch_alias():
+            watch(self.sharded, alias)
         return alias
 
     @data.setter
@@ -52,7 +50,7 @@ class UnshardedParameter(torch.Tensor):
             scheduler.unfreeze(sharded, self)
         return self
 
-    def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+    def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """A temporary parametrisation points the weight at itself, which is no edit."""
         is_same = len(args) == 1 and isinstance(args[0], torch.Tensor) and self._is(args[0])
         return self if is_same else super().set_(*args, **kwargs)

@@ -154,7 +154,7 @@ class Weights:
         for group in self._groups:
             if group.node_copy is not None and not group.node_copy.is_current:
                 group.node_copy.start(self.pool)
-                group.shard.take_stamp()
+                group.shard.note_copy()
 
     @internal("unpack")
     def finish_first_hops(self) -> None:
@@ -206,12 +206,9 @@ class Weights:
 
     @internal("gather")
     def serve_gather(self) -> None:
-        """Take part in a gather that only other ranks need. This rank's own weights are none the newer."""
-        doubts = [group.shard.is_in_doubt for group in self._groups]
+        """Take part in a gather that only other ranks need."""
         for gather in self._launch(self.pool.accelerator.empty):
             gather.discard()
-        for group, was_in_doubt in zip(self._groups, doubts, strict=True):
-            group.shard.epoch.is_handed_out |= was_in_doubt and self.residency is not Residency.SHARDED
 
     def reshard(self) -> None:
         buffers, gathers, self.buffers, self._incoming = self.buffers, self._incoming, [], []

@@ -150,7 +150,7 @@ class Backward:
         return unit in [call.unit for call in self.open_calls]
 
     @property
-    def is_lending(self) -> bool:
+    def has_borrowed(self) -> bool:
         """Whether a replay inside some unit has borrowed its weights."""
         return bool(self._on_close)
 

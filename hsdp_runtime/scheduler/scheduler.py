@@ -4,7 +4,6 @@ import copy
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary, ref
 
@@ -32,7 +31,6 @@ Show = Callable[[list[torch.Tensor]], Callable[[], None]]
 #: The attribute of an out-of-memory error that says in which call it was raised.
 PLACE = "hsdp_place"
 _OUTPUT_OF = "hsdp_runtime.output_of"
-_is_exposed = attrgetter("exposed")
 
 
 class Registry:
@@ -53,7 +51,7 @@ class HSDPScheduler:
     def __init__(self, unit: Unit, runtime: Runtime) -> None:
         self.unit, self.runtime = unit, runtime
         #: What hides the weights that an enclosing call has borrowed.
-        self._loan: Callable[[], None] | None = None
+        self._hide_borrowed: Callable[[], None] | None = None
         runtime.register(unit)
         unit.coordinator.channel.shared(Registry).schedulers[unit.id] = self
         for param in unit.params:
@@ -110,7 +108,7 @@ class HSDPScheduler:
             _note_place(runtime.new_call(unit, False))
             raise
         # After `layer(x.to(layer.weight.dtype))` in a loop, not all layers may stay unsharded.
-        self._end_loan()
+        self._end_borrowing()
         undo: list[Callable[[], None]] = []
         runtime.stack.append(undo)
         runtime.running.append(call)
@@ -192,7 +190,7 @@ class HSDPScheduler:
         if runtime.stack or not autograd.in_backward():
             return bool(runtime.stack)
         # A backward hook that looks at some parameter must not set off a collective, but a replay must.
-        replays = torch.is_grad_enabled() or autograd.in_custom_function() or runtime.backward.is_lending
+        replays = torch.is_grad_enabled() or autograd.in_custom_function() or runtime.backward.has_borrowed
         return replays or runtime.backward.is_open(self.unit)
 
     @torch.compiler.disable
@@ -202,13 +200,13 @@ class HSDPScheduler:
         call = runtime.begin_forward(self.unit, self.unit.id, borrowed=True)
         hide = self._show(call, show, False)
         if runtime.stack:
-            self._loan = hide
-            runtime.stack[-1].append(self._end_loan)
+            self._hide_borrowed = hide
+            runtime.stack[-1].append(self._end_borrowing)
         else:
             runtime.backward.open(call, hide)
 
-    def _end_loan(self) -> None:
-        hide, self._loan = self._loan, None
+    def _end_borrowing(self) -> None:
+        hide, self._hide_borrowed = self._hide_borrowed, None
         if hide is not None:
             hide()
 
@@ -250,20 +248,20 @@ class HSDPScheduler:
 
     @internal()
     def _show(self, call: Call, show: Show, throwaway: bool) -> Callable[[], None]:
-        unit, residency = self.unit, self.runtime.residency
-        unit.weights.edits.require_none_lost()
+        unit, residency, edits = self.unit, self.runtime.residency, self.unit.weights.edits
+        edits.require_none_lost()
         weights = self.runtime.backward.connect(call, unit.weights.views(unit.weights.buffers), throwaway)
         if unit.weights.full_precision:
-            unit.weights.edited_wholes.update(unit.weights.edits.take())
+            unit.weights.edited_wholes.update(edits.take())
         hide = show(weights)
         residency.hold(unit)
-        unit.weights.edits.shows += 1
+        edits.shows += 1
 
         def hide_and_keep_edits() -> None:
             hide()
             residency.let_go(unit)
-            unit.weights.edits.shows -= 1
-            if (edited := unit.weights.edits.take()) or any(map(_is_exposed, unit.params)):
+            edits.shows -= 1
+            if (edited := edits.take()) or edits.exposed:
                 self._keep_edits(weights, edited)
 
         return hide_and_keep_edits
@@ -271,8 +269,9 @@ class HSDPScheduler:
     @internal()
     def _keep_edits(self, weights: list[torch.Tensor], edited: list[ShardedParam]) -> None:
         """A module that edits its weights as it runs, say by clamping them, edits the shards too."""
+        edits = self.unit.weights.edits
+        exposed, edits.exposed = edits.exposed, set()
         for param, weight in zip(self.unit.params, weights, strict=True):
-            was_exposed, param.exposed = param.exposed, False
             if param in edited and weight.itemsize < param.dtype.itemsize and param.encoding is PLAIN:
                 self.runtime.refusal = (
                     f"A forward wrote '{param.name}', which it sees rounded to {weight.dtype}, so the update "
@@ -282,7 +281,7 @@ class HSDPScheduler:
                 )
             elif self.unit.weights.full_precision:  # leaving `unsharded()` writes the shards
                 self.unit.weights.edited_wholes.update(edited)
-            elif was_exposed or param in edited:
+            elif param in exposed or param in edited:
                 self.unit.group_of(param).write_back(param, local_part(weight))
 
 
