@@ -5,7 +5,7 @@ import math
 import multiprocessing
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import pairwise
 from statistics import median
@@ -99,7 +99,11 @@ class Training:
             shard_with_fsdp2(parts, mesh, expert_mesh, run)
         else:
             dtype = None if run.autocast else torch.bfloat16
-            options = {"cpu_offload": run.cpu_offload, "keep_gathered": run.keep_gathered}
+            options = {
+                "cpu_offload": run.cpu_offload,
+                "keep_gathered": run.keep_gathered,
+                "shard_over_replicas": run.shard_over_replicas,
+            }
             options["param_meshes"] = None if expert_mesh is None else {"*.experts": expert_mesh}
             hsdp(model, mesh, run.level, param_dtype=dtype, **options)
         model.to_empty(device="cpu" if run.cpu_offload else mesh.device_type)
@@ -140,14 +144,9 @@ def _pinned_bytes(model: nn.Module) -> int:
 
 @contextmanager
 def _host_exchanges() -> Iterator[list[mock.Mock]]:
-    """Each call of these methods is one exchange, apart from those of the methods that it calls."""
-    with ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                mock.patch.object(HostChannel, name, autospec=True, side_effect=getattr(HostChannel, name))
-            )
-            for name in ("extremes", "maximum", "share")
-        ]
+    """Each call of this method is one exchange."""
+    with mock.patch.object(HostChannel, "reduce", autospec=True, side_effect=HostChannel.reduce) as reduce:
+        yield [reduce]
 
 
 def _measure(training: Training, device_type: str, steps: int) -> Figures:

@@ -25,6 +25,7 @@ class Run:
     # Only hsdp has the rest.
     join: bool = False
     keep_gathered: int | str = 0
+    shard_over_replicas: bool = False
     #: In place of `param_dtype`.
     autocast: bool = False
     #: `build_optimizer`'s default AdamW, in place of torch's with `fused=True`.
@@ -55,6 +56,7 @@ WORKLOADS = {
     "8b-short-h100": _beside_fsdp2(replace(_SHORT, hardware="h100")),
     "8b-hybrid": _beside_fsdp2(_HYBRID),
     "8b-hybrid-join": _beside_fsdp2(_HYBRID, join=True),
+    "8b-over-replicas": _beside_fsdp2(_HYBRID, shard_over_replicas=True),
     "8b-accumulate": _beside_fsdp2(_ACCUMULATE),
     "8b-keep-gathered": _beside_fsdp2(_ACCUMULATE, keep_gathered="15GiB"),
     "70b-cluster": _beside_fsdp2(Run(LLAMA_70B, (128,), 2048)),

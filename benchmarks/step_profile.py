@@ -11,22 +11,23 @@ from step_measure import Case, time_steps
 from hsdp_runtime.binding.weights import StructureWatch, UnitBinding
 from hsdp_runtime.comm.collectives import Communicator, Transfer
 from hsdp_runtime.comm.cpu.copies import NativePacking
+from hsdp_runtime.params.edits import Edits
 from hsdp_runtime.params.reduction import Reduction
+from hsdp_runtime.params.weights import Weights
 from hsdp_runtime.scheduler.backward import Backward, PostBackwardFunction
 from hsdp_runtime.scheduler.reducer import Reducer
-from hsdp_runtime.scheduler.residency import Unit
 from hsdp_runtime.scheduler.scheduler import HSDPScheduler
 
 STAGES: dict[str, list[tuple[Any, str]]] = {
     "calls into the process group": [(Communicator, "all_gather reduce_scatter"), (Transfer, "wait")],
-    "buffers of gathers": [(Unit, "start_gather finish_gather reshard")],
+    "buffers of gathers": [(Weights, "start_gather finish_gather reshard")],
     "buffers of reductions": [(Reducer, "reduce synchronise")],
     "copies": [(NativePacking, "pack unpack")],
-    "making unsharded weights": [(Unit, "weights")],
+    "making unsharded weights": [(Weights, "views")],
     "showing and hiding them": [(UnitBinding, "show _hide")],
     "their autograd node": [(Backward, "connect"), (PostBackwardFunction, "backward")],
     "gradient DTensors": [(Reduction, "publish")],
-    "checks for edited parameters": [(Unit, "notice_edits"), (StructureWatch, "check")],
+    "checks for edited parameters": [(Weights, "epochs"), (Edits, "take"), (StructureWatch, "check")],
     "hooks and scheduling": [(HSDPScheduler, "pre_forward post_forward"), (Backward, "open close")],
 }
 
