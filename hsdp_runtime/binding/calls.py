@@ -45,8 +45,10 @@ class _Frame:
         self.cast: InputCast | None = None
 
     def close(self, output: Any) -> None:
-        outputs = (output,) if type(output) is torch.Tensor else [*tensors_in(output)]
-        self.scheduler.post_forward(self.call, None if output is _FAILED else outputs)
+        outputs = (
+            None if output is _FAILED else [output] if type(output) is torch.Tensor else [*tensors_in(output)]
+        )
+        self.scheduler.post_forward(self.call, outputs)
         if self.cast:
             self.cast.undo()
 

@@ -49,7 +49,8 @@ def clip_grad_norm_(
     by_split = _group_by_split(param for param in params if param.grad is not None)
     by_split = {split: _merge_neighbours(grads) for split, grads in by_split.items()}
     topology = next((sharded.data_parallel for sharded in map(find_sharded, params) if sharded), None)
-    loose = [param for param in params if not isinstance(param, DTensor) and param.requires_grad]
+    plain = (param for param in params if not isinstance(param, DTensor))
+    loose = [param for param in plain if param.requires_grad or param.grad is not None]
     counts_loose = topology is not None and topology.size > 1 and bool(loose)
     norms = [
         _norm(grads, *split, order)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..compat.autograd import in_backward
 from ..errors import HSDPError
 from .param import LINK, ShardedParam
 
@@ -35,11 +36,23 @@ class UnshardedParameter(torch.Tensor):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        return None if torch.compiler.is_compiling() else self.sharded.param.grad
+        if torch.compiler.is_compiling():
+            return None
+        return self._arrived.get(self.sharded, self.sharded.param.grad)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        self.sharded.param.grad = value
+        sharded, arrived = self.sharded, self._arrived
+        if in_backward() and type(value) is torch.Tensor:
+            arrived[sharded] = value
+        elif value is not None or arrived.pop(sharded, None) is None:
+            sharded.param.grad = value
+
+    @property
+    def _arrived(self) -> dict[ShardedParam, torch.Tensor]:
+        """In backward, `.grad` is this rank's own gradient so far. A tiled layer may take it out."""
+        scheduler = self.sharded.scheduler() if in_backward() else None
+        return {} if scheduler is None else scheduler.arrived_gradients()
 
     def requires_grad_(self, mode: bool = True) -> "UnshardedParameter":
         sharded = self.sharded

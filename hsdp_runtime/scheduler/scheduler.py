@@ -72,6 +72,9 @@ class HSDPScheduler:
     def is_stepping(self) -> bool:
         return self.runtime.step.is_in(State.STEPPING)
 
+    def arrived_gradients(self) -> dict[ShardedParam, torch.Tensor]:
+        return self.unit.gradients.arrived
+
     def require_no_lost_write(self) -> None:
         self.unit.weights.edits.require_none_lost()
 

@@ -126,23 +126,24 @@ def test_saves_in_a_row_finish_in_order_wherever_the_program_goes(tmp_path, monk
 
 
 PROGRAM = """
-import os, signal, sys, time
+import os, signal, sys, threading
 import torch.distributed as dist
 from torch import nn
 from hsdp_runtime import hsdp, save
 from hsdp_runtime.checkpoint import files
 
 path, ending = sys.argv[1:]
-model, publish = hsdp(nn.Linear(2, 4)), files.publish
+model, publish, at_the_end = hsdp(nn.Linear(2, 4)), files.publish, threading.Event()
 save(path, model, extra="first")
 
 def publish_late(*args):
-    time.sleep(1)
+    at_the_end.wait()
     os.kill(os.getpid(), signal.SIGKILL) if ending == "kill" else publish(*args)
 
 files.publish = publish_late
 save(path, model, extra="second", wait=False)
 dist.destroy_process_group()
+at_the_end.set()
 """
 
 

@@ -1,10 +1,10 @@
 """Checkpoints as a cluster meets them: several kept, copied to each host, on NFS, and from many ranks."""
 
+import itertools
 import json
 import os
 import shutil
 import struct
-import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -189,7 +189,7 @@ def test_files_that_show_late_on_nfs_are_waited_for(tmp_path, monkeypatch):
 
     def remembers_a_miss(path):
         is_anothers = path.name == "__1.json" if dist.get_rank() == 0 else tmp_path in path.parents
-        if is_anothers and time.monotonic() < first_asked.setdefault(path, time.monotonic()) + 0.1:
+        if is_anothers and next(first_asked.setdefault(path, itertools.count())) < 3:
             return False
         return exists(path)
 

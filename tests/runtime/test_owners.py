@@ -77,9 +77,12 @@ class Tiles(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         tiles = [tile.detach().requires_grad_() for tile in ctx.x.chunk(ctx.count)]
+        total = 0  # the first weight's gradient is summed by hand
         for tile, part in zip(tiles, grad.chunk(ctx.count), strict=True):
             with torch.enable_grad():
                 ctx.compute(tile).backward(part)
+            total, ctx.weights[0].grad = total + ctx.weights[0].grad, None
+        ctx.weights[0].grad = total
         return None, None, torch.cat([tile.grad for tile in tiles]), *[None] * len(ctx.weights)
 
 
