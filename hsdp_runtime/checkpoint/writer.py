@@ -149,14 +149,19 @@ def copy_to_host(entries: list[Entry], device: torch.device) -> list[Entry]:
     arena = PinnedArena(accelerator)
     # The arena pads each buffer. If it expected too little, it would make a block for each small tensor.
     arena.expect(sum(entry.piece.local.nbytes + _MOST_PADDING_BYTES for entry in entries))
-    copies = []
-    for entry in entries:
-        local = entry.piece.local
-        on_host = arena.take(local.numel(), local.dtype).view(local.shape)
-        # An NPU copies directly only what is contiguous. The wait below covers only the model's device.
-        source = local if local.is_cpu else local.resolve_conj().resolve_neg().contiguous()
-        on_host.copy_(source, non_blocking=accelerator.asynchronous and local.device == device)
-        copies.append(entry._replace(piece=entry.piece._replace(local=on_host)))
-    if accelerator.asynchronous:
-        accelerator.record().synchronize()
-    return copies
+    parts = [entry.piece.local for entry in entries]
+    copies = [arena.take(part.numel(), part.dtype).view(part.shape) for part in parts]
+    # The sources are made one at a time, on the stream that copies them, so each is freed before the next.
+    sources = (_copyable(part, device) for part in parts)
+    accelerator.copy_aside(zip(copies, sources, strict=True)).synchronize()
+    return [
+        entry._replace(piece=entry.piece._replace(local=copy))
+        for entry, copy in zip(entries, copies, strict=True)
+    ]
+
+
+def _copyable(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """An NPU copies directly only what is contiguous. The host's wait covers only `device`."""
+    if tensor.is_cpu or tensor.device != device:
+        return tensor.cpu()
+    return tensor.resolve_conj().resolve_neg().contiguous()

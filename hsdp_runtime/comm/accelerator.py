@@ -1,6 +1,6 @@
 """Streams, events and memory of one device, the same for NPU, CUDA and CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cache, cached_property, lru_cache
 from typing import Any, TypeVar
@@ -34,7 +34,7 @@ class Accelerator:
 
     @cached_property
     def transfer_stream(self) -> Stream:
-        """For swapping activations and optimizer state. NPUs have only 32 streams, so each is made once."""
+        """For swapping and for background saves. NPUs have only 32 streams, so each is made once."""
         return self.new_stream() if self.asynchronous else self.module.Stream()
 
     def new_stream(self) -> Stream:
@@ -66,6 +66,19 @@ class Accelerator:
     def wait(self, event: Event) -> None:
         """Make the current stream, not the host, wait for `event`."""
         event.wait(self.current_stream())
+
+    def copy_aside(self, copies: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Event:
+        """Copy each (target, source) between the device and pinned memory, on the transfer stream.
+
+        The current stream may still be writing a source, or using memory that was reused for a target, so
+        the copies wait for it. Keep its tensors alive until it or the host has waited for the returned event.
+        """
+        ready = self.record()
+        with self.use(self.transfer_stream):
+            self.wait(ready)
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+            return self.record()
 
     def finish_host_copies(self) -> None:
         """Call before the program may touch offloaded tensors, once compute has waited for their copies."""

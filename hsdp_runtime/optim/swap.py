@@ -7,7 +7,7 @@ from itertools import cycle
 import torch
 
 from ..comm import accelerator
-from ..comm.accelerator import Accelerator, Event
+from ..comm.accelerator import Accelerator
 from ..model import local_part
 from .param_entry import ParamEntry, State
 from .partition import Partition, SwappedKeys, make_partitions
@@ -119,20 +119,10 @@ class _DevicePartition:
                 else:
                     self.device_state[entry][key] = view.within(staged[dtype], view.offset)
         #: The event that marks the end of its latest transfer.
-        self.moved = self._transfer((copy, host) for host, copy in self._pairs)
+        self.moved = device.copy_aside((copy, host) for host, copy in self._pairs)
 
     def copy_to_host(self) -> None:
-        self.moved = self._transfer(self._pairs)
-
-    def _transfer(self, copies: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Event:
-        device = self._device
-        # The copies must wait for the update, and for whatever used this memory before.
-        computed = device.record()
-        with device.use(device.transfer_stream):
-            device.wait(computed)
-            for target, source in copies:
-                target.copy_(source, non_blocking=True)
-            return device.record()
+        self.moved = self._device.copy_aside(self._pairs)
 
 
 def _pipeline(

@@ -84,7 +84,7 @@ class HostCopy:
         self.on_host = [host[: len(span)] for host, span in zip(self.buffers, self.on_device, strict=True)]
         self.bytes = sum(host.nbytes for host in self.on_host)
         self.fetched = False
-        self._copy(self.on_host, self.on_device)
+        self.event = self.device.copy_aside(zip(self.on_host, self.on_device, strict=True))
 
     def __del__(self) -> None:
         self._wait()
@@ -103,7 +103,7 @@ class HostCopy:
         if self.on_device:
             return
         self.on_device = [self.device.empty(len(host), host.dtype) for host in self.on_host]
-        self._copy(self.on_device, self.on_host)
+        self.event = self.device.copy_aside(zip(self.on_device, self.on_host, strict=True))
         self.fetched = True
         for saved, span, layout in zip(self.tensors, self.on_device, self.layouts, strict=True):
             saved.value = span.as_strided(*layout)
@@ -129,16 +129,6 @@ class HostCopy:
         size = 1 << (len(span) - 1).bit_length()
         free = self.pool[size, span.dtype]
         return free.pop() if free else self.device.host_empty(size, span.dtype)
-
-    def _copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-        # The compute stream may still be writing a source, or using memory that was reused for a target,
-        # so the copies wait for it.
-        ready = self.device.record()
-        with self.device.use(self.device.transfer_stream):
-            self.device.wait(ready)
-            for target, source in zip(targets, sources, strict=True):
-                target.copy_(source, non_blocking=True)
-            self.event = self.device.record()
 
     def _wait(self) -> None:
         if self.event is not None:

@@ -79,6 +79,16 @@ def test_a_device_rank_pins_only_what_it_writes_and_waits_once(tmp_path):
     assert timeline.pinned_bytes() == before
 
 
+@on_ranks(1, device="npu")
+def test_a_transposed_tensor_on_the_device_is_saved_as_it_was(tmp_path):
+    model, table = hsdp(nn.Linear(2, 2)), torch.arange(6.0).view(2, 3)
+    on_device = table.to("npu").mul_(2)
+    with held_back(), watch():
+        save(tmp_path, model, extra=on_device.T, wait=False)
+        on_device.zero_()
+    assert torch.equal(load(tmp_path, model).cpu(), 2 * table.T)
+
+
 def test_many_small_tensors_share_a_few_blocks_of_host_memory(tmp_path, mocker):
     blocks = mocker.spy(Accelerator, "host_empty")
     save(tmp_path, nn.Sequential(*(nn.Linear(2, 2) for _ in range(200))), wait=False).result()
