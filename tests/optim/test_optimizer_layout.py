@@ -23,8 +23,8 @@ from hsdp_runtime import (
 )
 
 
-def trained():
-    model = sharded(torch.bfloat16)
+def trained(**options):
+    model = sharded(torch.bfloat16, **options)
     optimizer = build_optimizer(model, optim.AdamW, fp32_main_params=True, swap=True)
     backward(model, 0)
     optimizer.step()
@@ -146,3 +146,16 @@ def test_facts_are_json_ready():
     assert flat["parameters.head.weight.state.exp_avg"] == {**layout, "dtype": "float32"}
     assert flat["parameters.gain.main_grad"]["placements"] == ["Replicate()"]
     assert flatten_tensor_layouts({"a": [3, {"b": model.head.weight}]}) == {"a.1.b": layout}
+
+
+@on_ranks(4)
+def test_state_that_is_sharded_over_replicas_is_told_from_state_that_is_not():
+    mesh = init_device_mesh("cpu", (2, 2))
+    model, optimizer = trained(mesh=mesh, shard_over_replicas=True)
+    assert found(model, optimizer) == []
+    other, its_optimizer = trained(mesh=mesh)
+    optimizer.state[model.head.weight]["exp_avg"] = its_optimizer.state[other.head.weight]["exp_avg"]
+    assert found(model, optimizer) == [("head.weight", "state.exp_avg", "placements")]
+    snapshot = json.loads(json.dumps(snapshot_training_layout(model, optimizer)))
+    layout = snapshot["parameters"]["first.weight"]["main_param"]
+    assert "Replicate()" not in layout["placements"] and layout["local_shape"][0] <= 2

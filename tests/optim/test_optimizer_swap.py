@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
-from optim_support import EXACT, assert_same_weights, backward, batch, local, local_state, pair, train
+from optim_support import EXACT, assert_same_weights, backward, batch, local, local_state, pair, train, whole
 from ranks import on_ranks, rank_device, run_ranks
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
@@ -289,3 +289,32 @@ def test_any_optimizer_steps_offloaded_shards_on_a_device_only_group():
     train(plain, Normalised(plain.parameters(), 0.1), range(2))
     train(model, build_optimizer(model, Normalised, lr=0.1), range(2))
     assert_same_weights(model, plain)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("npu", marks=pytest.mark.slow)])
+def test_swap_and_main_parameters_are_sharded_over_replicas(device, tmp_path):
+    def make(**options):
+        _, model = pair(torch.bfloat16, mesh=init_device_mesh(device, (2, 2)), **options)
+        swap = swapping() if options else None
+        return model, build_optimizer(model, optim.AdamW, lr=0.01, fp32_main_params=True, swap=swap)
+
+    def whole_state(optimizer):
+        states = optimizer.state_dict()["state"]
+        return {(index, key): whole(value) for index in states for key, value in states[index].items()}
+
+    def check():
+        usual, spread, resumed = make(), make(shard_over_replicas=True), make(shard_over_replicas=True)
+        train(*usual)
+        train(*spread, range(3))
+        save(tmp_path, *spread)
+        load(tmp_path, *resumed)
+        train(*resumed, range(3, 5))
+        model, optimizer = resumed
+        assert_same_weights(model, usual[0])
+        torch.testing.assert_close(whole_state(optimizer), whole_state(usual[1]))
+        weight = model.first.weight
+        moment = optimizer.state[weight]["exp_avg"]
+        assert on_host(moment) or local(moment).numel() < 8
+        return len(local(moment)), len(local(weight.main_param))
+
+    assert sorted(run_ranks(check, 4, device=device)) == [(1, 1), (2, 2), (2, 2), (2, 2)]

@@ -56,6 +56,16 @@ def test_the_table_names_each_part():
     assert all(word in lines[-1] for word in ("fragmentation", "workspaces", "communicators"))
 
 
+def test_sharding_over_replicas_halves_the_state_and_keeps_a_copy_of_the_nodes_shard():
+    step = partial(estimate, stack, partial(loss_of, rows=8192), (2, 2), adamw, units=nn.Linear)
+    usual, spread = step(), step(shard_over_replicas=True)
+    assert [usual.parts[name] // MIB for name in ("shards", "optimizer state")] == [8, 16]
+    assert [spread.parts[name] // MIB for name in ("shards", "optimizer state")] == [4, 8]
+    assert spread.parts["gathered weights"] == usual.parts["gathered weights"] + 8 * MIB
+    assert spread.shard_bytes == usual.shard_bytes
+    assert spread.replicate_bytes == 2 * 8 * MIB  # the node's shard is gathered, and its gradient scattered
+
+
 def test_the_temporaries_of_an_optimizer_can_be_the_peak():
     result = estimate(
         partial(stack, 16), loss_of, 1, lambda m: torch.optim.AdamW(m.parameters()), units=nn.Linear

@@ -22,6 +22,7 @@ SETTINGS = {
 #: These do not depend on the architecture, and so run on one.
 MORE_SETTINGS = {
     "many micro-batches": {"micro_batches": 5, "keep_gathered": "50MiB", "mesh_shape": (2, 8), **BF16},
+    "two levels": {"shard_over_replicas": True, "micro_batches": 2, "mesh_shape": (2, 2), **BF16},
     "one rank": {"mesh_shape": (1,), **BF16},
     "replicas only": {"mesh_shape": (8, 1), **BF16},
     "no prefetch": {"prefetch": 0, "comm_async": False, **BF16},
