@@ -4,6 +4,9 @@ That release runs the operators of every instance of DTensor in C++, with DTenso
 fetches the tensor's `__torch_dispatch__` without calling it, and then looks the operator up among the
 dispatcher's custom handlers. So the first step notes the tensor's class, and the second then finds a table
 of our own. Stock DTensors keep their rules.
+
+After a graph break, `torch.compile` would compile these steps as if they were the program's, and the class
+that it notes would be wrong. So they are marked `never_compile`.
 """
 
 import sys
@@ -16,6 +19,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
+from .checkpointing import never_compile
 from .tensors import make_spec
 
 _HANDLERS = "_custom_op_handlers"
@@ -72,12 +76,14 @@ class _Noticing:
     def __init__(self, method: Any) -> None:
         self._method = method
 
+    @never_compile
     def __get__(self, tensor: Any, owner: Any = None) -> Any:
         if tensor is not None:
             _fetched.kind, _fetched.is_new = type(tensor), True
         return self._method.__get__(tensor, owner)
 
 
+@never_compile
 def _handlers(dispatcher: Any) -> dict[Any, Any]:
     is_ours, _fetched.is_new = _fetched.is_new, False
     # Python code that names the attribute, as `loss_parallel` does, means torch's own table.
@@ -86,6 +92,7 @@ def _handlers(dispatcher: Any) -> dict[Any, Any]:
     return _our_handlers if is_ours else vars(dispatcher)[_HANDLERS]
 
 
+@never_compile
 def _run(op: Any, args: Any, kwargs: Any) -> Any:
     kind = _fetched.kind
     if (args and type(args[0]) is kind) or kind in map(type, tree_leaves((args, kwargs))):
