@@ -32,7 +32,10 @@ class NodeCopy:
         if self._gather is not None:
             self._gather.discard()
         self._gather = self.values = None
-        gather = hop.allocate(self._shard.read(pool), pool, empty)
+        shard = self._shard.read(pool)
+        # Before the launch, since a collective in flight would count as another user of the shard's memory.
+        self._shard.note_copy()
+        gather = hop.allocate(shard, pool, empty)
         self.values = empty(self._layout.width, hop.dtype)
         gather.launch()
         hop.traffic.issued(hop.kind, hop.nbytes)

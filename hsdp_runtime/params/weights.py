@@ -154,7 +154,6 @@ class Weights:
         for group in self._groups:
             if group.node_copy is not None and not group.node_copy.is_current:
                 group.node_copy.start(self.pool)
-                group.shard.note_copy()
 
     @internal("unpack")
     def finish_first_hops(self) -> None:

@@ -130,6 +130,18 @@ def test_a_frozen_weight_that_one_rank_writes_through_its_local_tensor_is_gather
 
 
 @on_ranks(4)
+def test_a_local_tensor_that_was_dropped_costs_one_crossing_of_the_replicas():
+    model = two_levels(nn.Linear(WIDTH, 8).requires_grad_(False), make_mesh(2, 2))
+    model(data(0))
+    for _ in range(10):
+        stats(model, reset=True)
+        model.weight.to_local().zero_()
+        for step in range(3):
+            model(data(step))
+        assert [unit.all_reduces for unit in stats(model).units.values()] == [1]
+
+
+@on_ranks(4)
 def test_checkpoints_open_with_and_without_it(tmp_path):
     mesh = make_mesh(2, 2)
 
