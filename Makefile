@@ -16,7 +16,16 @@ PIP = $(BIN)/python -m pip --disable-pip-version-check
 # Another TORCH, or another clone that uses the same environment, installs again.
 STAMP := $(VENV)/.hsdp-$(firstword $(shell echo '$(CURDIR) $(TORCH)' | cksum))
 
-.PHONY: train test test-slow lint install install-dev
+# Trainers on Ascend pin torch 2.10, the one release on which compat/dtensor_subclass.py patches DTensor.
+OLDEST_VENV = .venv-2.10
+OLDEST_PACKAGES = torch==2.10.0 transformers==4.57.1 pytest pytest-mock pytest-xdist
+OLDEST_TESTS = \
+	$(patsubst %,tests/runtime/test_%.py,whole_tensors reads torch_internals owners device_path overlap) \
+	tests/runtime/test_loops.py::test_on_two_ranks \
+	$(patsubst %,tests/optim/test_optimizer_%.py,kernels main_params) \
+	tests/optim/test_optimizer_training.py::test_each_elementwise_optimizer_matches_and_shows_dtensor_state
+
+.PHONY: train test test-slow test-oldest lint install install-dev
 
 train: install
 	$(BIN)/python examples/train.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
@@ -26,6 +35,10 @@ test: install-dev
 
 test-slow: install-dev
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+test-oldest:
+	$(MAKE) install VENV=$(OLDEST_VENV) TORCH="$(OLDEST_PACKAGES)"
+	$(OLDEST_VENV)/bin/python -m pytest -n 2 -m "not slow" $(OLDEST_TESTS) $(ARGS)
 
 lint: install-dev
 	$(BIN)/python -m ruff check .
