@@ -185,6 +185,10 @@ class Weights:
             self._hooked_shards = {
                 each: each.local.clone() for each in self._params if each.encoding.has_hooks
             }
+        for group in self._groups:
+            # This gather makes the only copy, so a local tensor that the program has dropped is no doubt.
+            if group.shard.epoch.is_handed_out and group.node_copy is None:
+                group.shard.take_stamp()
         self._incoming = self._launch(self.pool.take if self._is_pooled else self.pool.accelerator.empty)
         self._gathered_at, self.residency = self.epochs(), Residency.GATHERING
 
