@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat.autograd import in_backward
+from ..compat.autograd import in_backward, next_node_number
 from ..compat.compiler import LikeModuleCall, frame_compiler, skip_when_compiling
 from ..compat.modules import (
     CALL,
@@ -26,7 +26,7 @@ from ..scheduler.backward import Call
 from ..scheduler.scheduler import HSDPScheduler
 from ..scheduler.unit import Unit
 from .inputs import InputCast, has_other_floats, tensors_in
-from .precision import CAST_AT_USE
+from .precision import CAST_AT_USE, cast_in_backward
 from .weights import StructureWatch, UnitBinding, WeakModule
 
 Args = tuple[Any, ...]
@@ -38,17 +38,21 @@ _FAILED = object()
 class _Frame:
     """A call under way, with the arguments to run it on."""
 
-    __slots__ = ("args", "call", "cast", "kwargs", "scheduler")
+    __slots__ = ("args", "call", "cast", "first_node", "kwargs", "scheduler")
 
     def __init__(self, scheduler: HSDPScheduler, call: Call | None, args: Args, kwargs: Kwargs) -> None:
         self.scheduler, self.call, self.args, self.kwargs = scheduler, call, args, kwargs
         self.cast: InputCast | None = None
+        #: For a call that casts at its weights, the number of its first node in autograd's graph.
+        self.first_node: int | None = None
 
     def close(self, output: Any) -> None:
         outputs = (
             None if output is _FAILED else [output] if type(output) is torch.Tensor else [*tensors_in(output)]
         )
         self.scheduler.post_forward(self.call, outputs)
+        if outputs and self.first_node is not None:
+            cast_in_backward(outputs, self.first_node)
         if self.cast:
             self.cast.undo()
 
@@ -87,18 +91,17 @@ def _enter(
     scheduler, options = binding.scheduler, binding.scheduler.unit.options
     mixes = _mixes_dtypes(scheduler.unit, args, kwargs)
     binding.has_cast |= mixes
-    # In backward, a mode lasts until the node is done, which covers a replay and a Function's own backward.
-    on_unpack = CAST_AT_USE.start if mixes else None
     # A replay must save what its first pass did. A submodule cannot tell whether that had our hooks, and a
     # composable checkpoint's first pass hid them under its own.
     may_hook = is_member and not (in_backward() and replays_itself(module))
     is_inner = binding.running and not is_member
-    call = None if is_inner else scheduler.pre_forward(entry, is_member, binding.show, may_hook, on_unpack)
+    call = None if is_inner else scheduler.pre_forward(entry, is_member, binding.show, may_hook)
     if mixes:
         _cast_at_use(scheduler)
     if call is None:
         return None
     frame = _Frame(scheduler, call, args, kwargs)
+    frame.first_node = next_node_number() if mixes else None
     if options.param_dtype and options.cast_inputs:
         try:
             frame.cast = InputCast(options.param_dtype, options.uncast_inputs)

@@ -17,7 +17,7 @@ version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 #: The tensor that a view was taken from, or None.
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 #: The local tensor itself, where `to_local()` makes a differentiable view of it.
-local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")
+local_of: Callable[[torch.Tensor], torch.Tensor] = vars(DTensor)["_local_tensor"].__get__
 spec_of: Callable[[torch.Tensor], Spec] = attrgetter("_spec")
 #: Equal for tensors that share memory. Raises for tensors that have no storage, such as sparse ones.
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
@@ -60,6 +60,16 @@ def make_dtensor(local: torch.Tensor, spec: Spec) -> DTensor:
     tensor = DTensor.__new__(DTensor, local.new_empty(0), spec, requires_grad=False)
     set_local(tensor, local, spec)
     return tensor
+
+
+def watch_local(kind: type[DTensor], notice: Callable[[Any], None]) -> None:
+    """Call `notice` whenever other code than `local_of` takes a `kind`'s local tensor by its name."""
+
+    def get(tensor: DTensor) -> torch.Tensor:
+        notice(tensor)
+        return local_of(tensor)
+
+    kind._local_tensor = property(get, vars(DTensor)["_local_tensor"].__set__)  # type: ignore[assignment]
 
 
 def set_local(tensor: DTensor, local: torch.Tensor, spec: Spec) -> None:

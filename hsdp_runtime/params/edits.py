@@ -61,6 +61,7 @@ class Edits:
     def require_none_lost(self) -> None:
         for param in () if self.shows else self.take():
             raise HSDPError(
-                f"'{param.name}' was written through a view that was kept from its module's forward, and "
-                "such a write cannot reach the shards. Write the parameter itself, on every rank."
+                f"'{param.name}' was written through a view that was kept from its module's forward or from "
+                "unsharded(), and such a write cannot reach the shards. Write the parameter itself, on every "
+                "rank, or keep a clone() in place of the view."
             )

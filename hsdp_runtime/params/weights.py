@@ -101,7 +101,9 @@ class Weights:
 
     def copied_groups(self, only_node_copies: bool) -> list[tuple[int, ParamGroup]]:
         """The groups, with their indices, of which the next forward would use an existing copy."""
-        is_whole = not only_node_copies and bool(self.buffers or self._incoming) and not self.full_precision
+        if self.full_precision and not only_node_copies:
+            return []
+        is_whole = not only_node_copies and bool(self.buffers or self._incoming)
         return [
             (index, group)
             for index, group in enumerate(self._groups)

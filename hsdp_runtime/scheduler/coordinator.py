@@ -10,7 +10,7 @@ from ..errors import HSDPError
 from ..host.channel import HostChannel
 from ..params.flat_shard import FlatShard
 from ..params.gradients import Trainable
-from ..tensor.origin import Origin, Peers
+from ..tensor.origin import Origin, Peers, Role
 from ..tensor.reads import serve_read
 
 
@@ -47,7 +47,9 @@ class Lockstep:
         self.channel, self.peers = channel, channel.shared(Peers)
         #: What the ranks have begun, if they have yet to meet for it.
         self._begun: str | None = None
-        self._latest_backward = self._offered_in = -1
+        self._latest_backward = -1
+        #: For parameters and for gradients, the last generation in which one was written.
+        self._offered_in: dict[Role, int] = {}
 
     def begin_forward(self, unit: Named) -> str:
         self._begun = f"starting a forward at '{unit.name}' (unit {unit.id})"
@@ -97,8 +99,12 @@ class Lockstep:
 
     def before_write(self, origin: Origin) -> None:
         """A rank that is behind may want to read the old values. A generation's first write waits for it."""
-        if self._offered_in != self.peers.generation and not origin.is_stepping and not in_backward():
-            self._offered_in = self.peers.generation
+        if (
+            self._offered_in.get(origin.role) != self.peers.generation
+            and not origin.is_stepping
+            and not in_backward()
+        ):
+            self._offered_in[origin.role] = self.peers.generation
             self.channel.offer("changing parameters or gradients")
 
     def maximum(self, values: list[int]) -> list[int] | None:

@@ -1,6 +1,5 @@
 """Keeps a unit's weights out of the autograd graph, and unshards them again when backward reads one."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -46,16 +45,10 @@ class _SavedSubclass(NamedTuple):
 class SavedWeightHooks:
     """Other tensors go to the enclosing hooks. Hooks switch off autograd's in-place check, so it is here."""
 
-    __slots__ = ("_call", "_groups", "_is_plain", "_may_cast", "_on_unpack", "_outer", "_runtime", "casts")
+    __slots__ = ("_call", "_groups", "_is_plain", "_may_cast", "_outer", "_runtime", "casts")
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        call: Call,
-        outer: SavedTensorHooks | None,
-        on_unpack: Callable[[], object] | None,
-    ) -> None:
-        self._runtime, self._call, self._on_unpack = runtime, call, on_unpack
+    def __init__(self, runtime: Runtime, call: Call, outer: SavedTensorHooks | None) -> None:
+        self._runtime, self._call = runtime, call
         self._groups = {storage_id(buffer): index for index, buffer in enumerate(call.unit.weights.buffers)}
         parent = outer and getattr(outer[0], "__self__", None)
         self._outer: Any = parent._outer if isinstance(parent, SavedWeightHooks) else outer
@@ -134,8 +127,6 @@ class SavedWeightHooks:
         return place if place and is_intact and (cast.shape, cast.stride()) == place[1][:2] else None
 
     def unpack(self, saved: Any) -> torch.Tensor:
-        if self._on_unpack and backward_id() != -1:
-            self._on_unpack()
         if type(saved) is _SavedWeight:
             return self._regather(saved) if not count_modes() else self._regather_unseen(saved)
         if type(saved) is _SavedSubclass:

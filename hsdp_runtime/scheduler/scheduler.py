@@ -85,18 +85,11 @@ class HSDPScheduler:
         self.unit.traffic.rename(name)
         runtime.register(self.unit)
 
-    def pre_forward(
-        self,
-        entry: object,
-        is_member: bool,
-        show: Show,
-        may_hook: bool,
-        on_unpack: Callable[[], object] | None,
-    ) -> Call | None:
+    def pre_forward(self, entry: object, is_member: bool, show: Show, may_hook: bool) -> Call | None:
         """Prepare for a call of one of the unit's own modules, or of a submodule or a bare `forward`.
 
         Unless the result is None, `post_forward` must follow, even if the call fails. Only with
-        `may_hook` does it set saved-tensor hooks, which call `on_unpack` when backward reads a tensor.
+        `may_hook` does it set saved-tensor hooks.
         """
         runtime, unit = self.runtime, self.unit
         if not is_member:
@@ -122,9 +115,8 @@ class HSDPScheduler:
             # Inside a non-reentrant checkpoint autograd saves nothing, so the first unit needs no hooks.
             is_first = builds_graph and outer is not None and autograd.claim_checkpoint(outer)
             undo.append(self._show(call, show, is_first and autograd.is_recomputation(outer)))
-            lets_weights_go = unit.policy.reshards_after_forward and unit.params and not is_first
-            if builds_graph and (lets_weights_go or on_unpack):
-                self._keep_weights_out_of_the_graph(SavedWeightHooks(runtime, call, outer, on_unpack), undo)
+            if builds_graph and unit.policy.reshards_after_forward and unit.params and not is_first:
+                self._keep_weights_out_of_the_graph(SavedWeightHooks(runtime, call, outer), undo)
         except BaseException:
             self.post_forward(call, None)
             raise

@@ -141,7 +141,6 @@ class ShardedTensor(DTensor):
         self.origin.note_change()  # the program may write the result
         if not self.origin.is_param:
             return local
-        self.origin.epoch.is_handed_out = True
         # An alias counts as a user of the memory for as long as the program holds it.
         return local.detach() if local is local_of(self) else local
 
@@ -279,4 +278,10 @@ def with_parameter_class(own: type[torch.nn.Parameter]) -> type[ShardedTensor]:
     return kind
 
 
+def _note_handed_out(tensor: ShardedTensor) -> None:
+    if not torch.compiler.is_compiling() and hasattr(tensor, "origin"):
+        tensor.origin.epoch.is_handed_out = True
+
+
 _register(ShardedTensor)
+tensors.watch_local(ShardedTensor, _note_handed_out)

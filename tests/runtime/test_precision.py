@@ -113,12 +113,12 @@ class Using(nn.Module):
 class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
+        ctx.operands = x, weight
         return x @ weight
 
     @staticmethod
     def backward(ctx, grad):
-        x, weight = ctx.saved_tensors
+        x, weight = ctx.operands
         return grad @ weight.T, x.T @ grad
 
 
@@ -150,6 +150,13 @@ USES = {
     ),
     "encoder": lambda: Using(first, nn.TransformerEncoderLayer(4, 2, 8, dropout=0)),
     "function": lambda: Using(lambda m, x: Product.apply(x, m.weight)),
+    "keyword checkpoint": lambda: Using(
+        lambda m, x: checkpoint(lambda h: h @ m.weight, h=x, use_reentrant=False)
+    ),
+    "out": lambda: Using(lambda m, x: (torch.mm(x, m.weight.detach(), out=(y := x * 0)), y @ m.weight)[1]),
+    "lowest number": lambda: Using(
+        lambda m, x: (x @ m.weight).masked_fill(PADDED.T < 0, torch.finfo(x.dtype).min).sigmoid()
+    ),
     "checkpoint": partial(in_a_checkpoint, False),
     "reentrant checkpoint": partial(in_a_checkpoint, True),
 }
@@ -168,6 +175,28 @@ def test_models_that_take_fp32_input_run_in_bf16(level):
         close(*outputs)
         close(gradients(model), gradients(plain))
         assert not torch.overrides.has_torch_function([x]), name
+
+
+@on_ranks(1)
+def test_a_modules_own_batch_norm_updates_its_statistics():
+    plain = Using(lambda m, x: nn.functional.batch_norm(x, m.mean, m.variance, m.weight[0], training=True))
+    plain.mean, plain.variance = nn.Buffer(torch.zeros(4)), nn.Buffer(torch.ones(4))
+    model, x = hsdp(copy.deepcopy(plain), param_dtype=BF16), torch.randn(8, 4) + 3
+    model(x), plain(x)
+    torch.testing.assert_close([*model.buffers()], [*plain.buffers()])
+
+
+@on_ranks(1)
+def test_a_block_that_is_given_fp32_compiles_to_one_graph():
+    def use(model, x):
+        y = (x + model.layers[1](model.layers[0](x))).index_add(0, torch.arange(4), x @ model.weight)
+        y[torch.arange(2)] = model.layers[1](x[:2])
+        return y
+
+    plain, x = Using(use, nn.LayerNorm(4), nn.Linear(4, 4)), torch.randn(4, 4)
+    model = hsdp(copy.deepcopy(plain), units=[], param_dtype=BF16)
+    model.compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(model(x), plain(x), atol=0.05, rtol=0.05)
 
 
 @pytest.mark.parametrize("recompute", ["off", "full", "selective", "compiled"])

@@ -71,6 +71,7 @@ def test_a_log_on_one_rank_has_the_right_numbers(then, device, shape):
             optimizer.step()
             optimizer.zero_grad()
             log(model.last.weight, step)
+            model.last.weight.data.clamp_(-0.3, 0.3)
         model(data(9))
         return weights(model), logged
 

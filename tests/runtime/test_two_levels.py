@@ -121,9 +121,12 @@ def test_a_frozen_weight_that_one_rank_writes_through_its_local_tensor_is_gather
     model(data(0))
     plain.last.weight[0] = 0
     if dist.get_rank() == 0:
-        model.last.weight.to_local().data[0] = 0
+        model.last.weight._local_tensor.data[0] = 0
     with model.join() if joined else torch.no_grad():
         torch.testing.assert_close(model(data(0)), plain(data(0)))
+    with model.unsharded():
+        if dist.get_rank() == 0:
+            torch.testing.assert_close(model(data(0)), plain(data(0)))
     with pytest.raises(HSDPError, match=r"to_local\(\)|raised an error"), model.join():
         model.last.weight.to_local().data.add_(dist.get_rank() == 0)
         model(data(0))
