@@ -23,7 +23,8 @@ def test_on_the_production_path(loop):
 @every_loop
 @on_ranks(4, backend_timeout=30)
 def test_sharded_over_replicas(loop):
-    compare(loop, make_mesh(2, 2), shard_over_replicas=True)
+    level = 1 + list(LOOPS.values()).index(loop) % 3  # the random programs try each with more kinds of code
+    compare(loop, make_mesh(2, 2), [level], shard_over_replicas=True)
 
 
 @pytest.mark.slow
