@@ -104,17 +104,21 @@ class Gradients:
                 return old
         return Reduction(params, group, self._policy)
 
-    def receive(self, grads: dict[ShardedParam, Tensor]) -> None:
+    def receive(self, grads: dict[ShardedParam, Tensor], are_last: bool = False) -> None:
         if torch.is_grad_enabled():  # `create_graph=True`
             for param, grad in grads.items():
                 param.grad_had_history |= grad.requires_grad
                 grads[param] = grad.detach()
         if self.arrived:
-            # Several calls add up in the dtype of the sums, also where the message is narrower.
-            dtypes = {param: each.dtype for each in self.plan(self.trainable) for param in each.params}
+            # Several calls add up in the dtype of the sums. Only the total is rounded for the message.
+            dtypes = {
+                param: each.hops[0].dtypes.message if are_last else each.dtype
+                for each in self.plan(self.trainable)
+                for param in each.params
+            }
             for param in self.arrived.keys() & grads.keys() & dtypes.keys():
-                wide = torch.promote_types(dtypes[param], grads[param].dtype)
-                grads[param] = self.arrived[param].to_dense().to(wide) + grads[param]
+                earlier = self.arrived[param].to_dense()
+                grads[param] = earlier.to(torch.promote_types(dtypes[param], earlier.dtype)) + grads[param]
         self.arrived |= grads
 
     @internal("accumulate")

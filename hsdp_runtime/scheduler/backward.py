@@ -226,9 +226,9 @@ class Backward:
         if call in self._on_close:
             self._on_close.pop(call)()
 
-    def receive(self, unit: Unit, grads: dict[ShardedParam, torch.Tensor]) -> None:
+    def receive(self, unit: Unit, grads: dict[ShardedParam, torch.Tensor], are_last: bool) -> None:
         self._touched.add(unit)
-        unit.gradients.receive(grads)
+        unit.gradients.receive(grads, are_last)
 
     def receive_late(self, unit: Unit, gradient: Late) -> None:
         self.enter()
@@ -337,9 +337,10 @@ class PostBackwardFunction(torch.autograd.Function):
             for shard in shards:
                 shield_hooks(shard)
             arrived = run_hooks_of_call(ctx, arrived, call.unit)
-        progress.receive(call.unit, arrived)
         # A nested backward, as for each tile of an MLP, only adds to a call that an outer one has opened.
-        if progress.open_calls.get(call) == backward_id():
+        closes = progress.open_calls.get(call) == backward_id()
+        progress.receive(call.unit, arrived, closes and call.until == call.start and not call.borrowed)
+        if closes:
             progress.close(call)
         return (None,) * (1 + len(grads))
 
