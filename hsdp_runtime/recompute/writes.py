@@ -18,6 +18,7 @@ _IN_PLACE = re.compile(
 )
 # Whoever holds a numpy array may write to it, so making one counts as a write.
 _OTHER_WRITES = {"data=", "numpy", "__array__"}
+_NO_WRITES = {"requires_grad_", "detach_"}
 _RAW_ACCESS = {"data_ptr", "__dlpack__", "__cuda_array_interface__"}
 
 FindTensors = Callable[[Arguments, Keywords], Any]
@@ -58,7 +59,7 @@ def _finder(function: Any) -> FindTensors | None:
     if "batch_norm" in name or "instance_norm" in name:
         return _running_statistics
     is_collective = getattr(function, "__module__", None) == "torch.distributed.distributed_c10d"
-    if is_collective or name in _OTHER_WRITES or (_IN_PLACE.fullmatch(name) and name != "requires_grad_"):
+    if is_collective or name in _OTHER_WRITES or (_IN_PLACE.fullmatch(name) and name not in _NO_WRITES):
         return _first_argument
     return None
 
