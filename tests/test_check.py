@@ -303,7 +303,8 @@ def test_an_overflow_that_only_one_rank_sees_is_noticed(mocker):
 
     mocker.patch.object(Communicator, "all_reduce", all_reduce)
     status, output = check("--only", "level 3, fp16")
-    assert (status, failures(output)) == (1, {"mesh 2, level 3, fp16 with GradScaler": "WRONG"}), output
+    assert (status, failures(output)) == (1, {"mesh 2, level 3, fp16 with GradScaler": "RAISED"}), output
+    assert "rank 0 is calling optimizer.step(), while rank 1 is starting a forward" in output
 
 
 @pytest.mark.slow

@@ -265,8 +265,11 @@ def test_ignored_parameters_beside_experts_clip_all_ranks_alike():
     model = mixture_net()
     parallel(model, 2, 2, ignored_params=model.last.parameters())
     loss_of(model(data(0))).backward()
-    with pytest.warns(UserWarning, match="differ between ranks"):
-        norm = hsdp_runtime.clip_grad_norm_([*model.layers[0].experts.parameters(), model.last.bias], 1.0)
+    params = [*model.layers[0].experts.parameters(), model.last.bias]
+    with pytest.raises(HSDPError, match="all-reduce its gradient first"):
+        hsdp_runtime.clip_grad_norm_(params, 1.0)
+    dist.all_reduce(model.last.bias.grad)
+    norm = hsdp_runtime.clip_grad_norm_(params, 1.0)
     dist.all_gather_object(norms := [None] * 4, norm.item())
     assert len(set(norms)) == 1
 

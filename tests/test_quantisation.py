@@ -339,8 +339,10 @@ def test_a_subclass_decides_what_travels(device, offload, wraps):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("family, source", [("llama", "4bit"), ("llama", "plain"), ("gpt2", "plain")])
-def test_qlora_with_transformers_and_peft(family, source, tmp_path):
+def test_qlora_with_transformers_and_peft(family, source, tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
+    # On some CPUs, bitsandbytes would repack the reference for a less precise kernel.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     import peft
     from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
     from transformers.quantizers import AutoHfQuantizer

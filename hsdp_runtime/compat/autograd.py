@@ -102,6 +102,14 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def wait_for_backward_thread(device: torch.device) -> None:
+    """A failed backward raises before the device's own thread has let go of its gradients."""
+    with torch.inference_mode(False):
+        leaf = torch.empty(0, device=device, requires_grad=True)
+        for _ in range(2):  # the first may overtake what is left of the failed one
+            leaf.backward(leaf.detach())
+
+
 def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch._C._dynamo import eval_frame
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import (
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispat
 
 from . import private_function
 from .modules import CALL, COMPILED_CALL, CONVERT
+from .tensors import local_of
 
 Operator = torch._ops.OpOverload
 OperatorFamily = torch._ops.OpOverloadPacket
@@ -210,6 +212,8 @@ def overrides_operators(kind: type[torch.Tensor]) -> bool:
 
 def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The dense tensors that hold a tensor's data: itself, or those inside a subclass such as `DTensor`."""
+    if isinstance(tensor, DTensor):
+        return plain_parts(local_of(tensor))
     if type(tensor) is not torch.Tensor and is_traceable_wrapper_subclass(tensor):
         inner = tensors_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
         return [part for each in inner for part in plain_parts(each)]

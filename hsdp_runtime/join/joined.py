@@ -20,6 +20,7 @@ from zlib import crc32
 import torch
 import torch.distributed as dist
 
+from ..compat.autograd import wait_for_backward_thread
 from ..errors import HSDPError, OutOfMemoryError
 from ..host.channel import HostChannel, Turn
 from ..host.position import at_program_line
@@ -364,6 +365,7 @@ class Joined(Lockstep):
             for each in (error, error.__context__):  # their frames hold the activations
                 traceback.clear_frames(getattr(each, "__traceback__", None))
         for runtime in self.runtimes():
+            wait_for_backward_thread(runtime.pool.accelerator.device)
             runtime.backward.recover()
             runtime.reducer.fail()
             runtime.residency.reshard_idle()

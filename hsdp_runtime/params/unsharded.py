@@ -31,7 +31,9 @@ class UnshardedParameter(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if value.shape != self.shape:
             raise HSDPError(f"'{self.sharded.name}' cannot change its shape after hsdp().")
-        if not self._is(value):
+        # bitsandbytes converts a bias to its input's dtype in this way, which changes no value.
+        is_converted = value.dtype is not self.dtype and torch.equal(value, self.to(value))
+        if not (is_converted or self._is(value)):
             self.data.copy_(value.detach())
 
     @property

@@ -39,7 +39,9 @@ def optimizer_class(name):
 def build(name, mesh=None, dtype=torch.float32, **options):
     """`options` go to `build_optimizer`."""
     torch.manual_seed(0)
-    model = nn.ParameterList(torch.randn(shape) * (len(shape) > 1) for shape in SHAPES)
+    # SOAP takes eigenvectors of what its first gradients span. The last bits would choose all the others.
+    shapes = [(23, 23), (1, 2), *SHAPES[2:]] if name.endswith("SOAP") else SHAPES
+    model = nn.ParameterList(torch.randn(shape) * (len(shape) > 1) for shape in shapes)
     model.bfloat16().to(rank_device(), dtype)
     if mesh is not None:
         hsdp(model, mesh, units=())
