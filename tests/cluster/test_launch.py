@@ -83,5 +83,6 @@ def test_both_hosts_say_which_address_cannot_be_reached(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "bridge0")
     status, output = run_on_two_hosts(tmp_path, monkeypatch)
     assert status != 0
-    assert output.count("HSDPError: Rank 1 on localhost cannot connect to rank 0 at 172.10.0.1") == 2, output
+    # The two tracebacks may be printed into one another, but each message is written whole.
+    assert output.count("Rank 1 on localhost cannot connect to rank 0 at 172.10.0.1") == 2, output
     assert "(from GLOO_SOCKET_IFNAME)" in output
