@@ -44,8 +44,12 @@ _LAZY_MODULES = {
     "init_weights": ".init.weights",
     "load": ".checkpoint.resume",
     "load_pretrained": ".init.pretrained",
+    "offload": ".rl.offloading",
+    "reload": ".rl.offloading",
     "save": ".checkpoint.resume",
     "save_pretrained": ".checkpoint.export",
+    "stream_weights": ".rl.streaming",
+    "token_log_probs": ".loss.log_probs",
 }
 
 __all__ = [

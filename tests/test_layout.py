@@ -29,16 +29,16 @@ LAYERS = [
     "join",
     "binding",
     "model selection",
-    "plan optim statistics",
+    "plan optim statistics loss",
     "api checkpoint",
-    "init config",
+    "init config rl timing",
     "integrations check planning",
     "__main__ __init__",
 ]
 HEIGHT = {name: index for index, line in enumerate(LAYERS) for name in line.split()}
 CORE = {"tensor", "routes", "params", "scheduler", "join", "binding"}
 FEATURES = {"optim", "checkpoint", "init", "integrations", "huggingface", "recompute", "config", "check"}
-FEATURES |= {"planning"}
+FEATURES |= {"planning", "loss", "rl"}
 
 
 def imports():
@@ -73,7 +73,7 @@ def test_imports_point_one_way():
     } == set()
 
 
-def test_features_reach_the_core_only_through_model_py():
+def test_features_reach_the_core_only_through_the_model_package():
     graph = {name: others for name, others in imports().items() if package_of(name) in FEATURES}
     assert {name for name, others in graph.items() if CORE & set(map(package_of, others))} == set()
 

@@ -1,6 +1,8 @@
 """Run every check on every rank, in step, and agree on how each went."""
 
+import math
 import tempfile
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
@@ -20,6 +22,18 @@ from .training import training_checks
 from .worker import Check, Worker, start
 
 _START = "start the ranks"
+
+
+def add_options(command: ArgumentParser) -> None:
+    command.add_argument("--folder", type=Path, help="a folder that all ranks share, to try save and load in")
+    command.add_argument("--timeout", type=float, default=120, help="seconds for each check (default: 120)")
+    command.add_argument("--only", default="", metavar="TEXT", help="run the checks with this in their name")
+
+
+def run(options: Namespace) -> int:
+    if not 0 < options.timeout < math.inf:
+        raise HSDPError("--timeout must be a positive number of seconds")
+    return 0 if check(options.folder, options.timeout, options.only) else 1
 
 
 def check(folder: Path | None, timeout: float, only: str) -> bool:

@@ -1,10 +1,10 @@
-"""`python -m hsdp_runtime plan`: checks the arguments, searches, and prints the answer."""
+"""`hsdp plan`: checks the arguments, searches, and prints the answer."""
 
 import json
 import logging
 import math
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
 from textwrap import indent
@@ -27,11 +27,31 @@ _LIMITS = {
 }
 
 
-def plan(arguments: Namespace) -> bool:
-    """Whether any settings fit."""
+def add_options(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a name on the Hugging Face Hub, a folder or a config.json")
+    add("--devices", type=int, required=True, metavar="N", help="the devices of the job")
+    add("--per-node", type=int, default=8, metavar="N", help="the devices in a node (default: 8)")
+    add("--device-type", choices=("npu", "cuda"), default="npu", help="the kind of device (default: npu)")
+    add("--memory", required=True, metavar="SIZE", help="the memory of one device, such as 64GiB")
+    add("--seq-len", type=int, metavar="N", help="tokens in a sequence (default: 4096, or the model's limit)")
+    add("--batch", type=int, default=1, metavar="N", help="sequences in a device's micro-batch (default: 1)")
+    add("--micro-batches", type=int, default=1, metavar="N", help="micro-batches in a step (default: 1)")
+    add("--margin", type=percent, default=10, metavar="PERCENT", help="memory to leave free (default: 10)")
+    add("--top", type=int, default=5, metavar="N", help="how many settings to show (default: 5)")
+    add("--yaml", type=Path, metavar="FILE", help="write the best settings to this file, for Config")
+    add("--json", action="store_true", help="print the answer as JSON")
+
+
+def percent(text: str) -> float:
+    return float(text.removesuffix("%"))
+
+
+def run(arguments: Namespace) -> int:
+    """The exit status is 1 if no settings fit."""
     logging.disable(logging.WARNING)  # what libraries advise about a real run would bury the answer
     try:
-        return _plan(arguments)
+        return 0 if _plan(arguments) else 1
     finally:
         logging.disable(logging.NOTSET)
 

@@ -7,23 +7,23 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .binding.calls import bindings_in
-from .binding.install import SUCCESSOR, is_marked_for_ddp, successor_of, table_of
-from .binding.module import HSDPModule, unsharded
-from .comm.mesh import Topology
-from .compat.modules import CALL
-from .params.param import ShardedParam, find_sharded, local_part
-from .params.uninitialised import lacks_values, poison, with_values
-from .params.unsharded import UnshardedParameter
-from .params.weights import Residency
-from .routes.layout import layout_for
-from .scheduler.coordinator import coordinator_of
-from .scheduler.runtime import Runtime
-from .scheduler.scheduler import HSDPScheduler, scheduler_of
-from .scheduler.step import State
-from .scheduler.unit import Unit
-from .tensor.placement import box_of, cuts_of, part_of
-from .tensor.sharded import ShardedTensor, check_owner
+from ..binding.calls import bindings_in
+from ..binding.install import SUCCESSOR, is_marked_for_ddp, successor_of, table_of
+from ..binding.module import HSDPModule, unsharded
+from ..comm.mesh import Topology
+from ..compat.modules import CALL
+from ..params.param import ShardedParam, find_sharded, local_part
+from ..params.uninitialised import lacks_values, poison, with_values
+from ..params.unsharded import UnshardedParameter
+from ..params.weights import Residency
+from ..routes.layout import layout_for
+from ..scheduler.coordinator import coordinator_of
+from ..scheduler.runtime import Runtime
+from ..scheduler.scheduler import HSDPScheduler, scheduler_of
+from ..scheduler.step import State
+from ..scheduler.unit import Unit
+from ..tensor.placement import box_of, cuts_of, part_of
+from ..tensor.sharded import ShardedTensor, check_owner
 
 #: What to do about experts that `hsdp()` cannot tell from copies of one tensor.
 EXPERTS_REMEDY = (
