@@ -7,6 +7,7 @@ from datetime import timedelta
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -100,10 +101,41 @@ def open_gloo_group(name: str, rank: int, size: int, timeout: timedelta) -> Any:
     return dist.ProcessGroupGloo(dist.PrefixStore(name, default_store()), rank, size, timeout)
 
 
+#: The groups in which this rank has sent or received point to point.
+_with_messages: WeakSet[Any] = WeakSet()
+
+
+def _note_messages(method: str) -> None:
+    original = getattr(dist.ProcessGroup, method)
+
+    def noting(group: Any, *args: Any, **kwargs: Any) -> Any:
+        _with_messages.add(group)
+        return original(group, *args, **kwargs)
+
+    setattr(dist.ProcessGroup, method, noting)
+
+
+def _note_batched_message(operation: Any, *args: Any, **kwargs: Any) -> None:
+    """HCCL sends a batch without calling the group's own methods."""
+    _describe_message(operation, *args, **kwargs)
+    _with_messages.add(operation.group)
+
+
+for _method in ("send", "recv", "recv_anysource"):
+    _note_messages(_method)
+_describe_message = dist.P2POp.__init__
+dist.P2POp.__init__ = _note_batched_message  # type: ignore[assignment,method-assign]
+
+
 def collectives_issued() -> dict[str, int]:
-    """How many collectives this rank has issued, by "<a group's name> <gloo, or else a device type>"."""
+    """How many collectives this rank has issued, by "<a group's name> <gloo, or else a device type>".
+
+    Some backends count a message between two ranks as a collective, so groups with those are left out.
+    """
     counts = {}
-    groups: list[Any] = list(distributed_c10d._world.pg_names)
+    groups: list[Any] = [
+        group for group in list(distributed_c10d._world.pg_names) if group not in _with_messages
+    ]
     for group in groups:
         for device in group._device_types:
             with suppress(AttributeError, RuntimeError):  # not every backend counts them
@@ -115,7 +147,6 @@ def collectives_issued() -> dict[str, int]:
 
 def group_of_collective(frame: FrameType) -> str | None:
     """The name of the group whose collective `frame` is running, if it is one of `torch.distributed`'s."""
-    is_point_to_point = frame.f_code.co_name.removeprefix("i").startswith(("send", "recv"))
-    if frame.f_globals is not vars(distributed_c10d) or is_point_to_point or "group" not in frame.f_locals:
+    if frame.f_globals is not vars(distributed_c10d) or "group" not in frame.f_locals:
         return None
     return getattr(frame.f_locals["group"] or dist.group.WORLD, "group_name", None)

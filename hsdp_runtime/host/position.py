@@ -38,8 +38,8 @@ class Position(NamedTuple):
     def compare(self, other: "Position", groups_in_use: Collection[str]) -> str | None:
         """What this rank has done that the rank at `other` has not.
 
-        A background thread may use a gloo group, and gloo counts sends too. So its counts are taken as proof
-        only for `groups_in_use`, the names of the groups that the training thread is known to need.
+        A background thread may use a gloo group. So its counts are taken as proof only for
+        `groups_in_use`, the names of the groups that the training thread is known to need.
         """
         if self.logged[0] == other.logged[0] and self.logged[1] > other.logged[1]:
             return "has gone on to gather or reduce a unit"

@@ -90,6 +90,34 @@ def test_a_read_waits_however_often_the_others_have_asked_for_the_late_rank(late
         assert model.last.weight.sum().item() == pytest.approx(plain.last.weight.sum().item())
 
 
+@pytest.mark.parametrize("send", ["batch", "plain"])
+@on_ranks(3)
+def test_messages_between_other_ranks_are_no_proof_that_they_have_gone_past(send, monkeypatch):
+    plain, model = with_gradients()
+    rank, asked, answer = dist.get_rank(), threading.Semaphore(0), Watch.answer
+    monkeypatch.setattr(Watch, "answer", lambda *args: (answer(*args), asked.release())[0])
+
+    def exchange():
+        operation, message = dist.isend if rank == 1 else dist.irecv, torch.ones(1)
+        if send == "batch":
+            return dist.batch_isend_irecv([dist.P2POp(operation, message, 3 - rank)])[0].wait()
+        return operation(message, 3 - rank).wait()
+
+    def dawdle(work):
+        for _ in range(10):
+            asked.acquire()
+        return work
+
+    if rank:
+        exchange()
+    # Rank 1 is slow to return from a collective that rank 0 has left, and gloo has counted its message.
+    all_reduce = dist.ProcessGroup.allreduce
+    if rank == 1:
+        monkeypatch.setattr(dist.ProcessGroup, "allreduce", lambda *args: dawdle(all_reduce(*args)))
+    dist.all_reduce(torch.ones(1))
+    assert model.last.weight.sum().item() == pytest.approx(plain.last.weight.sum().item())
+
+
 CALLS = {
     "norm": lambda model, path: model.last.weight.grad.norm().item(),
     "torch.save": lambda model, path: torch.save(model.state_dict(), io.BytesIO()),
