@@ -350,7 +350,7 @@ class Joined(Lockstep):
             self.channel.link.hang_up(f"Rank {dist.get_rank()} could not recover inside join(): {second}")
             raise
         self._negotiate(Need.FAIL, None)
-        failure = self._hear_of_failures(getattr(error, _REPORT, ""))
+        failure = self._hear_of_failures(error)
         self._discard()
         if isinstance(error, torch.OutOfMemoryError):
             raise failure() from error
@@ -383,16 +383,21 @@ class Joined(Lockstep):
         for runtime in self.runtimes():
             runtime.reducer.fail()
 
-    def _hear_of_failures(self, own: str | None) -> Callable[[], HSDPError]:
-        """All ranks call this together. `own` is None if this one has not failed, and else its report."""
-        mine = [] if own is None else [(not own, dist.get_rank(), own)]
+    def _hear_of_failures(self, error: Exception | None) -> Callable[[], HSDPError]:
+        """All ranks call this together. `error` is None if this one has not failed.
+
+        The new error quotes the original, by whose words Accelerate decides to retry with a smaller batch.
+        """
+        own = getattr(error, _REPORT, "")
+        mine = [(not own, dist.get_rank(), own, f"{type(error).__name__}: {error}")] if error else []
         failures = self.channel.reduce(_IN_JOIN, mine, _first_few)
-        ranks, report = [rank for _, rank, _ in failures], own or failures[0][2]
-        self._failure = partial(HSDPError, _raised_on(ranks))
+        ranks = [rank for _, rank, _, _ in failures]
+        _, _, report, cause = mine[0] if own else failures[0]
+        self._failure = partial(HSDPError, f"{_raised_on(ranks)} {cause}")
         if report:
             also = f" Ranks {rank_list(ranks)} failed." if len(ranks) > 1 else ""
             remedy = "The block's gradients were discarded. Call zero_grad(), and skip or split the batch."
-            self._failure = partial(OutOfMemoryError, f"{report}{also} {remedy}")
+            self._failure = partial(OutOfMemoryError, f"{report}{also} {remedy} {cause}")
         self._forecast.end_block(False, False)
         self._is_unanimous, self._left_run = True, False
         return self._failure
