@@ -27,6 +27,7 @@ from ..scheduler.scheduler import HSDPScheduler
 from ..scheduler.unit import Unit
 from .inputs import InputCast, has_other_floats, tensors_in
 from .precision import CAST_AT_USE, cast_in_backward
+from .span import enter_span
 from .weights import StructureWatch, UnitBinding, WeakModule
 
 Args = tuple[Any, ...]
@@ -94,7 +95,7 @@ def _enter(
     # A replay must save what its first pass did. A submodule cannot tell whether that had our hooks, and a
     # composable checkpoint's first pass hid them under its own.
     may_hook = is_member and not (in_backward() and replays_itself(module))
-    is_inner = binding.running and not is_member
+    is_inner = enter_span(scheduler, binding.show) or (binding.running and not is_member)
     call = None if is_inner else scheduler.pre_forward(entry, is_member, binding.show, may_hook)
     if mixes:
         _cast_at_use(scheduler)

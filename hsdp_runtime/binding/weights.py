@@ -29,6 +29,7 @@ from ..params.param import Scheduler, ShardedParam, local_part
 from ..params.uninitialised import lacks_values
 from ..params.unsharded import UnshardedParameter
 from ..scheduler.scheduler import HSDPScheduler
+from .span import enter_span
 
 
 class WeakModule(ref[nn.Module]):
@@ -125,7 +126,7 @@ class UnitBinding:
         scheduler = self.scheduler
         if scheduler.runtime.backward.has_borrowed and not in_backward():
             scheduler.runtime.backward.recover()
-        if not self._shown:
+        if not (self._shown or enter_span(scheduler, self.show)):
             if not scheduler.is_computing():
                 return shard
             scheduler.borrow(self.show)

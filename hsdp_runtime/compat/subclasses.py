@@ -10,6 +10,11 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 is_wrapper: Any = is_traceable_wrapper_subclass
 #: Inside this context, `__torch_function__` of subclasses is not called.
 plain_functions = torch._C.DisableTorchFunctionSubclass
+#: Inside this one, that of modes is not called either.
+no_function_modes = torch._C.DisableTorchFunction
+#: `(kind, shape, dtype=, device=, requires_grad=)` makes a tensor that has no memory. The subclass `kind`
+#: must have a `__torch_dispatch__`.
+make_placeholder: Any = torch.Tensor._make_wrapper_subclass
 
 
 class Blueprint(NamedTuple):
