@@ -20,6 +20,7 @@ from .compat.dtensor_subclass import honour_dispatch
 from .errors import HSDPError
 from .first_buffers import note_first_buffers
 from .host.channel import HostChannel
+from .loss.causal_lm import chunk_losses, find_language_models
 from .optim.guard import guard_optimizers
 from .options import Options, ShardLevel, parse_shard_level
 from .params.checks import ranks_of
@@ -55,6 +56,7 @@ def hsdp(
     cpu_offload: bool = False,
     keep_gathered: int | float | str = 0,
     shard_over_replicas: bool = False,
+    chunk_loss: bool = False,
 ) -> HSDPModule:
     """Shard `module` over `mesh`, in place, and return it. Call it on every rank of the mesh.
 
@@ -74,9 +76,11 @@ def hsdp(
             cpu_offload,
             parse_bytes(keep_gathered, "keep_gathered", allow_zero=True),
             shard_over_replicas,
+            chunk_loss,
         )
         plan = Plan(module, units, ignored_params, param_meshes, topology, options)
         check_names_are_free(module)
+        language_models = find_language_models(module) if chunk_loss else []
         checkpointing = plan_checkpointing(module, activation_checkpoint)
     except Exception as error:
         topology.channel.distinct({"error": str(error)})  # in place of `_agree`, so that the others raise too
@@ -96,6 +100,7 @@ def hsdp(
     note_first_buffers(module)
     _shard(plan, on_meta, meshes, options)
     module.__class__ = sharded_class(cast(type, type(module)))
+    chunk_losses(language_models, param_dtype)
     guard_optimizers()
     return cast(HSDPModule, module)
 

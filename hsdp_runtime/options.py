@@ -58,6 +58,7 @@ class Options:
     #: In bytes.
     keep_gathered: int
     shard_over_replicas: bool
+    chunk_loss: bool
 
     def __post_init__(self) -> None:
         for name in ("param_dtype", "reduce_dtype"):
@@ -65,7 +66,7 @@ class Options:
             valid = value is None or (isinstance(value, torch.dtype) and value in _FLOATS)
             self._require(name, valid, f"None or one of {', '.join(map(str, _FLOATS))}")
         self._require("cast_inputs", isinstance(self.cast_inputs, bool | None), "None, True or False")
-        for name in ("comm_async", "cpu_offload", "shard_over_replicas"):
+        for name in ("comm_async", "cpu_offload", "shard_over_replicas", "chunk_loss"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         names = [self.uncast_inputs] if isinstance(self.uncast_inputs, str) else self.uncast_inputs
         are_names = isinstance(names, Collection) and all(isinstance(name, str) for name in names)

@@ -109,6 +109,7 @@ class ShardingSection(Section, frozen=True):
     grad_scale: Annotated[float, NUMBER] = 1.0
     cpu_offload: bool = False
     shard_over_replicas: bool = False
+    chunk_loss: bool = False
 
     def __hash__(self) -> int:
         return hash(tuple((dict(self) | {"param_meshes": frozenset(self.param_meshes.items())}).values()))

@@ -1,0 +1,91 @@
+"""`chunk_loss`: a transformers model runs its own forward, but its head returns `LazyLogits`."""
+
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat.modules import COMPILED_CALL
+from ..errors import HSDPError
+from ..huggingface.overriding import overriding
+from ..model.heads import WeakModule
+from .logits import HeadCall, LazyLogits
+
+
+def find_language_models(module: nn.Module) -> list[nn.Module]:
+    """The transformers models in `module` that have a head. It raises if there is none."""
+    models = [each for each in module.modules() if _head_of(each) is not None]
+    if not models:
+        raise HSDPError(
+            "chunk_loss needs a transformers model whose get_output_embeddings() is a linear layer, and "
+            f"{type(module).__name__} has none. Turn chunk_loss off, and write the loss with "
+            "token_log_probs()."
+        )
+    return models
+
+
+def chunk_losses(models: list[nn.Module], param_dtype: torch.dtype | None) -> None:
+    # PEFT calls a model's `forward` directly, so hooks would not run.
+    for model in models:
+        if not isinstance(vars(model).get("forward"), _ChunkedForward):
+            vars(model)["forward"] = _ChunkedForward(model, param_dtype)
+
+
+def _head_of(model: Any) -> Any:
+    head = model.get_output_embeddings() if hasattr(type(model), "get_output_embeddings") else None
+    return head if isinstance(head, nn.Module) and hasattr(head, "out_features") else None
+
+
+class _ChunkedForward:
+    """It takes the place of a model's `forward`, in the model's `__dict__`."""
+
+    def __init__(self, model: nn.Module, param_dtype: torch.dtype | None) -> None:
+        self._model, self._param_dtype = WeakModule(model), param_dtype
+        self._replaced: Callable[..., Any] | None = vars(model).get("forward")
+        self._names = list(inspect.signature(model.forward).parameters)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Trainers read the model's signature through this."""
+        model = self._model()
+        assert model is not None
+        return self._replaced or MethodType(type(model).forward, model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, given = self._model(), dict(zip(self._names, args, strict=False)) | kwargs
+        has_labels = given.get("labels") is not None or given.get("shift_labels") is not None
+        head = _head_of(model) if has_labels and torch.is_grad_enabled() else None
+        if head is None or isinstance(vars(head).get(COMPILED_CALL), _PutOff):  # a model may hold another
+            return self.__wrapped__(*args, **kwargs)
+        put_off = _PutOff(type(model).__name__, head, self._param_dtype)
+        try:
+            with overriding(head, **{COMPILED_CALL: put_off}):
+                return self.__wrapped__(*args, **kwargs)
+        finally:
+            for call in put_off.calls:
+                call.in_forward = False
+
+
+class _PutOff:
+    """It takes the place of the head's call while the model's forward runs."""
+
+    def __init__(self, model_name: str, head: Any, param_dtype: torch.dtype | None) -> None:
+        self._model_name, self._head, self._param_dtype = model_name, head, param_dtype
+        self._compiled = vars(head).get(COMPILED_CALL)
+        self.calls: list[HeadCall] = []
+
+    @torch.compiler.disable
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs:
+            raise HSDPError(
+                f"{self._model_name} gives its head more than the hidden states, so chunk_loss cannot run "
+                "that a chunk at a time. Turn chunk_loss off."
+            )
+        call = HeadCall(self._model_name, self._head, hidden.device, self._compiled)
+        self.calls.append(call)
+        kind = hidden.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self._param_dtype
+        return LazyLogits.of(call, hidden, hidden.new_empty((0, self._head.out_features), dtype=dtype))
