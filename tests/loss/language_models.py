@@ -39,11 +39,13 @@ MODELS = {
     "Phi3ForCausalLM": TEXT,
     "Olmo2ForCausalLM": TEXT,
 }
+#: Imported here, once, and not by each rank after the fork.
+KINDS = {name: getattr(hf, name) for name in MODELS}
 
 
 def build(name="LlamaForCausalLM", **settings):
     torch.manual_seed(0)
-    kind = getattr(hf, name)
+    kind = KINDS[name]
     return kind(kind.config_class(**MODELS[name] | settings))
 
 

@@ -1,14 +1,10 @@
 """`chunk_loss` against each model's own loss and gradients."""
 
-import transformers as hf
 from language_models import MODELS, batch, build, loss_and_gradients
 from ranks import on_ranks
 from training import compare, make_mesh
 
 from hsdp_runtime import stats
-
-for _name in MODELS:
-    getattr(hf, _name)  # imported once, before the ranks fork
 
 
 def with_own_head(model):
