@@ -36,7 +36,12 @@ def chunk_losses(models: list[nn.Module], param_dtype: torch.dtype | None) -> No
 
 def _head_of(model: Any) -> Any:
     head = model.get_output_embeddings() if hasattr(type(model), "get_output_embeddings") else None
-    return head if isinstance(head, nn.Module) and hasattr(head, "out_features") else None
+    return head if isinstance(head, nn.Module) and _width_of(head) else None
+
+
+def _width_of(head: nn.Module) -> int:
+    """How many logits a token gets. PEFT may have wrapped the linear layer."""
+    return max(getattr(each, "out_features", 0) for each in head.modules())
 
 
 class _ChunkedForward:
@@ -84,8 +89,9 @@ class _PutOff:
                 f"{self._model_name} gives its head more than the hidden states, so chunk_loss cannot run "
                 "that a chunk at a time. Turn chunk_loss off."
             )
-        call = HeadCall(self._model_name, self._head, hidden.device, self._compiled)
-        self.calls.append(call)
         kind = hidden.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self._param_dtype
-        return LazyLogits.of(call, hidden, hidden.new_empty((0, self._head.out_features), dtype=dtype))
+        sample = hidden.new_empty((0, _width_of(self._head)), dtype=dtype)
+        call = HeadCall(self._model_name, self._head, self._compiled, sample)
+        self.calls.append(call)
+        return LazyLogits.of(call, hidden, sample)

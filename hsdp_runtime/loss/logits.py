@@ -35,7 +35,8 @@ _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 class HeadCall:
     """A call of a head that was put off."""
 
-    def __init__(self, model_name: str, head: nn.Module, device: torch.device, compiled: Step | None) -> None:
+    def __init__(self, model_name: str, head: nn.Module, compiled: Step | None, sample: Tensor) -> None:
+        device, self._width = sample.device, sample.shape[-1]
         self.model_name, self.head, self._compiled = model_name, head, compiled
         #: The model's forward is still running. Only afterwards may the logits be computed whole.
         self.in_forward = True
@@ -46,6 +47,11 @@ class HeadCall:
     def run(self, steps: tuple[Step, ...], hidden: Tensor) -> Tensor:
         """Really call the head, which `head(hidden)` does not do while the model's forward runs."""
         logits = (self._compiled or getattr(self.head, CALL))(hidden)
+        if logits.shape[-1] != self._width:
+            raise HSDPError(
+                f"The head of {self.model_name} returns {logits.shape[-1]} logits for a token, but chunk_loss "
+                f"expected its out_features, {self._width}. Correct that attribute, or turn chunk_loss off."
+            )
         for step in steps:
             logits = step(logits)
         return logits
