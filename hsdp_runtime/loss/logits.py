@@ -49,7 +49,7 @@ class HeadCall:
         logits = (self._compiled or getattr(self.head, CALL))(hidden)
         if logits.shape[-1] != self._width:
             raise HSDPError(
-                f"The head of {self.model_name} returns {logits.shape[-1]} logits for a token, but chunk_loss "
+                f"The head of {self.model_name} returns {logits.shape[-1]} logits a token, but chunk_loss "
                 f"expected its out_features, {self._width}. Correct that attribute, or turn chunk_loss off."
             )
         for step in steps:
