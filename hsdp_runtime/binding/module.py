@@ -20,6 +20,7 @@ from ..params.uninitialised import poison, with_values
 from ..scheduler.runtime import Runtime
 from ..scheduler.unsharded import in_full_precision
 from .calls import bindings_in, wrap_method
+from .convert import Convert, move_as_converted
 from .weights import UnitBinding
 
 
@@ -85,6 +86,11 @@ class HSDPModule(nn.Module):
                 param.expect_values()
         _allocate_others(self, home, recurse)
         return self
+
+    def _apply(self, fn: Convert, recurse: bool = True) -> "HSDPModule":
+        move_as_converted(self.modules() if recurse else [self], fn)
+        # A model's own override may not take `recurse`.
+        return super()._apply(fn) if recurse else super()._apply(fn, recurse)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)

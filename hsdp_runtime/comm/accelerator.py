@@ -14,7 +14,7 @@ Stream = Any
 Event = Any
 Result = TypeVar("Result")
 
-_ALIGNMENT_BYTES = 512
+ALIGNMENT_BYTES = 512
 # A unit's messages and its unsharded weights differ a little in size, and should serve one another.
 _SLACK = 16
 
@@ -130,21 +130,29 @@ class SideStream:
 class PinnedArena:
     """Pinned allocations are rounded up to a power of two, so this cuts buffers out of such blocks."""
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
+    def __init__(self, accelerator: Accelerator, reuses: bool = False) -> None:
+        """A block lives as long as its buffers. If the arena `reuses` it, it then serves new ones."""
+        self._accelerator, self._reuses = accelerator, reuses
+        self._kept: list[torch.UntypedStorage] = []
         self.expect(0)
 
     def expect(self, nbytes: int) -> None:
-        """Start afresh, for buffers of about this many bytes in all. A block lives as long as its buffers."""
+        """Start afresh, for buffers of about this many bytes in all."""
         self.expected = nbytes
         self._free: list[torch.Tensor] = []
+        for storage in self._kept if nbytes else ():
+            block = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+            if storage_users(storage_id(block)) == 2:  # `block` and `storage`
+                self._free.append(block)
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        size = -(-max(numel * dtype.itemsize, 1) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        size = -(-max(numel * dtype.itemsize, 1) // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
         index = next((index for index, rest in enumerate(self._free) if len(rest) >= size), -1)
         if index == -1:
             power = max((size - 1).bit_length(), max(self.expected, 1).bit_length() - 1)
             self._free.append(self._accelerator.host_empty(2**power, torch.uint8))
+            if self._reuses:
+                self._kept.append(self._free[-1].untyped_storage())
         buffer, self._free[index] = self._free[index][:size], self._free[index][size:]
         self.expected -= size
         return buffer.view(dtype)[:numel].data  # `.data` gives it a version counter of its own

@@ -77,6 +77,10 @@ class Packing:
             message, 0, self._sources, out=unpacked if is_exact else unpacked[: self.unpacked_numel]
         )
 
+    def free_table(self) -> None:
+        """The next `unpack` makes it again."""
+        self._sources = None
+
     def _split(self, message: Tensor, unpacked: Tensor) -> None:
         base = unpacked.storage_offset()
         targets = [unpacked.as_strided(size, stride, base + start) for size, stride, start in self._places]

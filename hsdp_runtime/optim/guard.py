@@ -14,6 +14,7 @@ from ..errors import HSDPError
 from ..model import ShardedTensor, begin_step, name_before_sharding, weights_changed
 from .elementwise import ELEMENTWISE
 from .kernels import refuse_npu_fused
+from .moving import require_state_in_place
 
 # Below this mean size, a CPU's step is spent on calling operators and not on running them.
 _SMALL_NUMEL = 2**15
@@ -41,6 +42,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     _refuse_raw_kernels(optimizer, sharded[0])
     if _checked.get(optimizer) is not optimizer.state:
         _adopt_loaded_state(optimizer, sharded)
+    require_state_in_place(optimizer)
     if len(args) > 1 and callable(args[1]):
         return (args[0], partial(_run_closure, args[1], params), *args[2:]), kwargs
     if callable(kwargs.get("closure")):

@@ -7,6 +7,7 @@ from functools import wraps
 from inspect import ismethod
 from operator import is_
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.autograd.graph import increment_version
@@ -14,6 +15,7 @@ from torch.optim import Muon, Optimizer
 
 from ..compat.optimizers import run_load_post_hooks, run_load_pre_hooks, step_without_hooks
 from ..model import local_part, require_final_gradients, weights_changed
+from ..model.moving import after_moves
 from .elementwise import COUNTERS, swappable_keys
 from .kernels import step_elementwise
 from .loading import MAIN_KEY, check_kind, match_states
@@ -21,6 +23,7 @@ from .main_param import sync_main_grad
 from .muon import MuonStep, can_have_owner
 from .owners import compute_on_owners
 from .param_entry import ParamEntry, State
+from .partition import SwappedKeys
 from .recipe import Recipe
 from .spec import Group, OptimizerSpec, settings_of
 from .swap import DeviceState, StateSwap
@@ -43,6 +46,7 @@ class ShardedOptimizer(Optimizer):
         )
         self.register_state_dict_post_hook(_add_main_params)
         self._adopt_groups()
+        _alive.add(self)
 
     @property
     def optimizer_class(self) -> type[Optimizer]:
@@ -106,6 +110,7 @@ class ShardedOptimizer(Optimizer):
                 else:
                     with self._delegating([entry], {}):
                         step_unsharded(self._stock, entry)
+        self._set_stock_groups(self._all_entries())  # they held the last whole weight
         compute_on_owners(owned)
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
@@ -198,12 +203,20 @@ class ShardedOptimizer(Optimizer):
         # State that belongs to no parameter stays in the stock optimizer. It is listed here to be saved.
         self.state.update({key: value for key, value in self._stock.state.items() if isinstance(key, str)})
 
+    def _swappable(self) -> SwappedKeys:
+        return {
+            entry: swappable_keys(self._spec.optimizer_class, group)
+            for group in self.param_groups
+            for entry in self._entries_in(group)
+        }
+
     def _plan_swap(self, swap: StateSwap) -> None:
-        swappable = {}
-        for group in self.param_groups:
-            keys = swappable_keys(self._spec.optimizer_class, group)
-            swappable.update(dict.fromkeys(self._entries_in(group), keys))
-        swap.plan(swappable, self.state)
+        swap.plan(self._swappable(), self.state)
+
+    def swapped_state(self) -> dict[torch.Tensor, tuple[str, ...]]:
+        """For each parameter, the keys of the state that the next step would keep on the host."""
+        chosen = self._swap.choose(self._swappable(), self.state) if self._swap else {}
+        return {entry.param: keys for entry, keys in chosen.items()}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
@@ -256,6 +269,18 @@ class ShardedOptimizer(Optimizer):
 
     def __repr__(self) -> str:
         return f"{super().__repr__()} around {self._spec.optimizer_class.__name__}"
+
+
+_alive: WeakSet[ShardedOptimizer] = WeakSet()
+
+
+def _follow_parameters() -> None:
+    for optimizer in _alive:
+        for entry in optimizer._entries.values():
+            entry.follow()
+
+
+after_moves.append(_follow_parameters)
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ..compat.moving import point_at
 from ..compat.tensors import local_of, spec_of
 from ..errors import HSDPError
 from ..model import find_sharded, local_part, part_of
@@ -67,6 +68,14 @@ class ParamEntry:
             main_param.detach(self.param)
         else:
             main_param.attach(self.param, self.main)
+
+    def follow(self) -> None:
+        """If the parameter has moved to another device, let go of its old memory."""
+        source = local_part(self.param if self.main is None else self.main)
+        if self.target.device != source.device:
+            point_at(self.target, source)
+        if self._local.device != self.param.device:
+            self._local = local_part(self.param)
 
     def update_main(self) -> None:
         if self.is_local and self.main is None and self._local is not local_part(self.param):

@@ -25,8 +25,7 @@ class StateSwap:
         self._swapped: SwappedKeys = {}
         self._partitions: dict[torch.device, list[Partition]] = {}
 
-    def plan(self, swappable: SwappedKeys, states: States) -> None:
-        """Choose the state to swap, and move any of it that is new, loaded or assigned to the host."""
+    def choose(self, swappable: SwappedKeys, states: States) -> SwappedKeys:
         swapped = {}
         for entry, keys in swappable.items():
             chosen = tuple(key for key in keys if key in (self._config.state_keys or keys))
@@ -34,6 +33,11 @@ class StateSwap:
             is_large = not entry.offloaded and entry.target.numel() >= max(self._config.min_numel, 1)
             if chosen and is_large and (entry.param.requires_grad or states.get(entry.param)):
                 swapped[entry] = chosen
+        return swapped
+
+    def plan(self, swappable: SwappedKeys, states: States) -> None:
+        """Choose the state to swap, and move any of it that is new, loaded or assigned to the host."""
+        swapped = self.choose(swappable, states)
         if swapped != self._swapped:
             self._partitions = {
                 device: self._partition(swapped, device)

@@ -30,6 +30,7 @@ class FlatShard:
         self.flat: Tensor | None = None
         self.epoch = Epoch()
         for param in params:
+            self.epoch.value = max(self.epoch.value, param.origin.epoch.value)
             self.epoch.is_handed_out |= param.origin.epoch.is_handed_out
             param.origin.epoch = self.epoch
         if format.on_host:

@@ -98,6 +98,10 @@ class Gradients:
             self.reductions, self._plan = list(dict.fromkeys(self.under_way + planned)), (key, planned)
         return self._plan[1]
 
+    def forget_plan(self) -> None:
+        """Its reductions would keep the unit's old groups alive, and so their shards."""
+        self.reductions, self._plan = self.under_way, (None, [])
+
     def _reduction(self, params: list[ShardedParam], group: ParamGroup) -> Reduction:
         for old in self.under_way:
             if old.params == params and old.grad_dtype == params[0].grad_dtype:

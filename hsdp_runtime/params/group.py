@@ -119,6 +119,14 @@ class ParamGroup:
                 hop = GatherHop(self.ranks, layout, shard.dtype, [], self.traffic, GATHER)
         return hop.allocate(shard, pool, allocate)
 
+    def free_copies(self) -> None:
+        """Free what it keeps on the device between gathers."""
+        if self.node_copy is not None:
+            self.node_copy.free()
+        for layout in (self.layout, self.shard.layout):
+            for packing in layout.packings.values():
+                packing.free_table()
+
     def write_back(self, param: ShardedParam, weight: Tensor) -> None:
         """Keep an edit that the module made to its unsharded `weight`."""
         param.write_back(weight)

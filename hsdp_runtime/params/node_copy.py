@@ -29,9 +29,7 @@ class NodeCopy:
     def start(self, pool: BufferPool) -> None:
         """A collective. If it raises, nothing has been issued."""
         hop, empty = self._hop, pool.accelerator.empty
-        if self._gather is not None:
-            self._gather.discard()
-        self._gather = self.values = None
+        self.free()
         shard = self._shard.read(pool)
         # Before the launch, since a collective in flight would count as another user of the shard's memory.
         self._shard.note_copy()
@@ -40,6 +38,11 @@ class NodeCopy:
         gather.launch()
         hop.traffic.issued(hop.kind, hop.nbytes)
         self._gather, self._epoch = gather, self._shard.epoch.value
+
+    def free(self) -> None:
+        if self._gather is not None:
+            self._gather.discard()
+        self._gather, self.values, self._epoch = None, None, -1
 
     def finish(self) -> Tensor:
         assert self.values is not None

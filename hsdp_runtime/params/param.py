@@ -247,6 +247,24 @@ class ShardedParam:
         self.local = memory[: self.local_shape.numel()].view(self.local_shape).copy_(self.local)
         tensors.repoint(self.param, self.local, self.spec)
 
+    def can_move(self, to_host: bool) -> bool:
+        """Whether the shard lies on the other side of the host link, and may cross it."""
+        return (
+            self.topology.accelerator.asynchronous and self.on_host != to_host and not self._stays_offloaded
+        )
+
+    def move_to(self, local: torch.Tensor, grad_local: torch.Tensor | None) -> None:
+        """Take copies of the shard and its gradient on another device. The unit must then be regrouped."""
+        grad = tensors.get_grad(self.param)
+        tensors.set_grad(self.param, None)
+        tensors.repoint(self.param, local, self.spec)
+        self.local, self.version = local, tensors.version_of(self.param)
+        if self.grad_dtype is not self.dtype:
+            allow_wide_grad(self.param)
+        if grad is not None and grad_local is not None:
+            tensors.repoint(grad, grad_local, tensors.spec_of(grad))
+            self.set_grad(grad)
+
     def convert(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Do to the shard what `Module.to` and its like do to a parameter."""
         with torch.no_grad():

@@ -1,0 +1,1 @@
+"""What a loop needs that takes turns between training and generating."""

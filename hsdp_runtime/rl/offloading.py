@@ -1,0 +1,53 @@
+"""`offload` and `reload`: lend the device to something else, such as an inference engine."""
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..comm.accelerator import Accelerator
+from ..errors import HSDPError
+from ..model import topologies_in
+from ..model.moving import move_shards
+from ..optim.moving import move_state
+from .whole_tensors import offload_whole_tensors, reload_whole_tensors
+
+
+def offload(model: nn.Module, optimizer: Optimizer | None = None) -> None:
+    """Move the model's shards and gradients, and the optimizer's state, to pinned host memory.
+
+    Only buffers stay on the device. Call it on every rank; it waits for no other. `stream_weights`, `save`
+    and `unsharded()` go on working.
+    """
+    accelerator, optimizer = _checked(model, optimizer, "offload()")
+    move_shards(model, True, "offload()")
+    if accelerator.asynchronous:
+        offload_whole_tensors(model, accelerator)
+        if optimizer is not None:
+            move_state(optimizer, True, accelerator)
+        accelerator.module.empty_cache()  # or another process could not use the memory
+
+
+def reload(model: nn.Module, optimizer: Optimizer | None = None) -> None:
+    """Bring back what `offload` has moved. If memory runs out nothing is lost, and it can be called again."""
+    accelerator, optimizer = _checked(model, optimizer, "reload()")
+    move_shards(model, False, "reload()")
+    if accelerator.asynchronous:
+        reload_whole_tensors(model, accelerator)
+        if optimizer is not None:
+            move_state(optimizer, False, accelerator)
+
+
+def _checked(model: object, optimizer: object, action: str) -> tuple[Accelerator, Optimizer | None]:
+    topologies = topologies_in(model) if isinstance(model, nn.Module) else []
+    if not topologies:
+        raise HSDPError(
+            f"{action} takes a model that hsdp() has sharded, not a plain {type(model).__name__}."
+        )
+    if not isinstance(optimizer, Optimizer | None):
+        raise HSDPError(
+            f"{action} takes a torch optimizer or None, not a {type(optimizer).__name__}. "
+            "For several optimizers, call it once for each."
+        )
+    # Accelerate's wrapper, for one, keeps the real optimizer in this attribute.
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return topologies[0].accelerator, optimizer
