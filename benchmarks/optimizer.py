@@ -1,6 +1,7 @@
 """AdamW's step on many small parameters: `torchrun --nproc-per-node 2 benchmarks/optimizer.py`.
 
 On a large model, modelled: `PYTHONPATH=tests/virtual_npu python benchmarks/optimizer.py --modelled`.
+On the host under `cpu_offload`, measured: the same with `--offload`, which also runs on a real device.
 """
 
 import argparse
@@ -78,17 +79,40 @@ def model_large_steps() -> None:
         )
 
 
+def measure_offloaded_steps(rounds: int) -> None:
+    """The update runs on the host, so its time is real even where the device is virtual."""
+    template = nn.Sequential(*(nn.Linear(4096, 2048, bias=False) for _ in range(4)))
+    optimizers = {}
+    for options in ({"foreach": False}, {}):
+        model = hsdp(copy.deepcopy(template), cpu_offload=True)
+        optimizer = build_optimizer(with_gradients(model.parameters()), torch.optim.AdamW, **options)
+        optimizer.step()
+        optimizers["torch's default kernel" if options else "build_optimizer"] = optimizer
+    host = torch.device("cpu")
+    times = [{name: step_time(each, host) for name, each in optimizers.items()} for _ in range(rounds)]
+    if dist.get_rank() == 0:
+        count = sum(param.to_local().numel() for param in model.parameters())
+        print(f"AdamW on {count:,} offloaded elements, one thread, medians")
+        for name in optimizers:
+            print(f"{name:26}{statistics.median(each[name] for each in times):7.1f} ms")
+    dist.destroy_process_group()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=145, help="each has two parameters")
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--modelled", action="store_true", help="an 8 B model's shards on the virtual NPU")
+    parser.add_argument("--offload", action="store_true", help="the host's step under cpu_offload")
     args = parser.parse_args()
     if args.modelled:
         model_large_steps()
         return
     torch.set_num_threads(1)
+    if args.offload:
+        measure_offloaded_steps(args.rounds)
+        return
     optimizers = candidates(args.layers, args.width)
     for optimizer in optimizers.values():
         optimizer.step()

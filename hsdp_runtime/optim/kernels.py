@@ -1,15 +1,18 @@
-"""Chooses the kernels of an element-wise step on a device, where the user has not chosen them.
+"""Chooses the kernels of an element-wise step, where the user has not chosen them.
 
-torch's default there is `foreach`, which passes over the state several times and allocates temporaries as
-large as all parameters of a group together. AdamW's fused kernel does neither, so it is used where it can be.
-Other parameters step in batches, which keeps the temporaries small.
+torch's default on a device is `foreach`, which passes over the state several times and allocates temporaries
+as large as all parameters of a group together. AdamW's fused kernel does neither, so it is used where it can
+be. Other parameters step in batches, which keeps the temporaries small.
+
+On the host the default is a loop of single operators, and under `cpu_offload` the device waits for it. So
+offloaded shards get the host's fused kernels. A job on CPU ranks keeps the default and its exact results.
 
 The choice is made anew in each step and leaves no trace in the groups or the state. A checkpoint is therefore
 the same whichever kernel ran.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +26,9 @@ from .spec import Group
 
 #: A batch has at most this many elements, unless it is a single larger tensor.
 _BATCH_NUMEL = 2**25
+#: The optimizers whose fused kernels are used, by where a parameter is. On NPUs only AdamW is known to have
+#: one. `estimate()` simulates a device on "meta".
+_FUSED = dict.fromkeys(("npu", "cuda", "meta"), (optim.AdamW,)) | {"offloaded": (optim.AdamW, optim.Adam)}
 
 
 def refuse_npu_fused(optimizer_class: type[optim.Optimizer]) -> None:
@@ -35,21 +41,28 @@ def refuse_npu_fused(optimizer_class: type[optim.Optimizer]) -> None:
         )
 
 
-def step_elementwise(stock: optim.Optimizer) -> None:
-    """One step of `stock`, which is one of torch's element-wise optimizers."""
+def step_elementwise(stock: optim.Optimizer, offloaded: Collection[torch.Tensor] = ()) -> None:
+    """One step of `stock`, which is one of torch's element-wise optimizers.
+
+    `offloaded` is the set of its parameters that belong to a model on a device, but are kept on the host.
+    """
     groups = stock.param_groups
     batches: list[Group] = []
     all_fused: list[torch.Tensor] = []
     for group in groups:
         is_chosen = group.get("fused") is not None or group.get("foreach") is not None
-        if is_chosen or all(param.is_cpu for param in group["params"]):
+        if is_chosen or not (offloaded or any(not param.is_cpu for param in group["params"])):
             batches.append(group)
             continue
         fused: list[torch.Tensor] = []
         others: list[torch.Tensor] = []
-        may_fuse = _settings_allow_fusing(stock, group)
+        may_fuse = _settings_allow_fusing(group)
         for param in group["params"]:
-            (fused if may_fuse and _fits_kernel(param, stock.state.get(param, {})) else others).append(param)
+            has_kernel = type(stock) in _FUSED.get(
+                "offloaded" if param in offloaded else param.device.type, ()
+            )
+            fits = may_fuse and has_kernel and _fits_kernel(param, stock.state.get(param, {}))
+            (fused if fits else others).append(param)
         if fused:
             batches.append({**group, "params": fused, "fused": True})
         batches += [{**group, "params": batch} for batch in _in_batches(others)]
@@ -62,27 +75,20 @@ def step_elementwise(stock: optim.Optimizer) -> None:
         stock.param_groups = groups
 
 
-def _settings_allow_fusing(stock: optim.Optimizer, group: Group) -> bool:
-    """On NPUs only AdamW is known to have a fused kernel, and that takes its settings as plain numbers."""
-    return (
-        type(stock) is optim.AdamW
-        and not group["capturable"]
-        and not any(torch.is_tensor(value) for value in (group["lr"], *group["betas"]))
-    )
+def _settings_allow_fusing(group: Group) -> bool:
+    """An NPU's fused kernel takes its settings as plain numbers."""
+    settings = group["lr"], *group.get("betas", ())
+    return not (group.get("capturable") or any(map(torch.is_tensor, settings)))
 
 
 def _fits_kernel(param: torch.Tensor, state: State) -> bool:
-    """The kernel pairs elements by their place in memory. Only fp32 is relied on, on NPUs and GPUs."""
+    """The kernel pairs elements by their place in memory. Only fp32 is relied on."""
     tensors: list[Any] = [param, param.grad, *(value for key, value in state.items() if key != "step")]
-    return (
-        param.device.type in ("npu", "cuda", "meta")  # `estimate()` simulates a device on "meta"
-        and param.numel() > 0
-        and all(
-            type(tensor) in (torch.Tensor, nn.Parameter)
-            and (tensor.dtype, tensor.layout) == (torch.float32, torch.strided)
-            and tensor.is_contiguous()
-            for tensor in tensors
-        )
+    return param.numel() > 0 and all(
+        type(tensor) in (torch.Tensor, nn.Parameter)
+        and (tensor.dtype, tensor.layout) == (torch.float32, torch.strided)
+        and tensor.is_contiguous()
+        for tensor in tensors
     )
 
 

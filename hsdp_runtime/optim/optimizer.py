@@ -144,7 +144,7 @@ class ShardedOptimizer(Optimizer):
     def _update(self, entries: Sequence[ParamEntry], device_state: DeviceState) -> None:
         if entries:
             with self._delegating(entries, device_state):
-                step_elementwise(self._stock)
+                step_elementwise(self._stock, {entry.target for entry in entries if entry.offloaded})
 
     @contextmanager
     def _updating(self, entries: Sequence[ParamEntry]) -> Iterator[None]:

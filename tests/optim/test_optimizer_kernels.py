@@ -21,9 +21,10 @@ class FusedUpdates(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if op.__name__.startswith("_fused_"):
-            assert op is torch.ops.aten._fused_adamw_.default
+            place = args[0][0].device.type
+            assert op is torch.ops.aten._fused_adamw_.default or place == "cpu"
             assert kwargs.get("grad_scale") is None and kwargs.get("found_inf") is None
-            assert all(tensor.device.type == "npu" and tensor.numel() for tensor in (*args[0], *args[5]))
+            assert all(tensor.device.type == place and tensor.numel() for tensor in (*args[0], *args[5]))
             self.count += len(args[0])
         return op(*args, **kwargs)
 
@@ -94,7 +95,7 @@ def test_state_passes_between_the_kernels():
     assert counts == [2, 1, 0, 2, 0, 2]
 
 
-def test_host_parameters_get_torchs_default_kernel():
+def test_cpu_ranks_get_torchs_default_kernel():
     params, expected = parameters("cpu"), parameters("cpu")
     optimizer, stock = build_optimizer(params, optim.AdamW), optim.AdamW(expected)
     for seed in range(3):
@@ -145,7 +146,7 @@ def test_sharded_training_with_swap_offload_main_parameters_and_a_checkpoint(tmp
         train(plain, optim.AdamW(plain.parameters()), range(4), "cpu")
         for offload in (False, True):
             model, optimizer = build(cpu_offload=offload)
-            assert bool(train(model, optimizer, range(4))) != offload
+            assert train(model, optimizer, range(4))
             with model.unsharded():
                 assert_same_weights(model, plain, check_device=False)
 
@@ -163,6 +164,27 @@ def test_sharded_training_with_swap_offload_main_parameters_and_a_checkpoint(tmp
                 torch.testing.assert_close(*states, check_device=False, **EXACT)
 
     run_ranks(check, 2, device="npu")
+
+
+@on_ranks(2, device="npu")
+def test_offloaded_shards_are_fused_where_that_gives_the_default_kernels_result():
+    cases = [
+        (optim.AdamW, {"amsgrad": True, "maximize": True}, torch.float32, True),
+        (optim.Adam, {"weight_decay": 0.1}, torch.float32, True),
+        (optim.Adam, {"weight_decay": 0.1, "decoupled_weight_decay": True}, torch.float32, True),
+        (optim.AdamW, {"fp32_main_params": True}, torch.bfloat16, True),
+        (optim.AdamW, {}, torch.bfloat16, False),  # the fused kernel would round only once
+        (optim.SGD, {"lr": 0.1, "momentum": 0.9}, torch.float32, False),
+    ]
+    for optimizer_class, options, dtype, is_fused in cases:
+        results = []
+        for choice in ({}, {"foreach": False}):
+            torch.manual_seed(0)
+            model = hsdp(Net().to(dtype), cpu_offload=True)
+            optimizer = build_optimizer(model, optimizer_class, **options, **choice)
+            assert bool(train(model, optimizer, range(3))) == (is_fused and not choice)
+            results.append((local_state(optimizer), [*map(whole, model.parameters())]))
+        torch.testing.assert_close(*results)
 
 
 @on_ranks(2, device="npu")
