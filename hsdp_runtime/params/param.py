@@ -50,13 +50,15 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensors.local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
-def sharded_spec(original: torch.Tensor, mesh: DeviceMesh, over_replicas: bool = False) -> tensors.Spec:
+def sharded_spec(
+    original: torch.Tensor, mesh: DeviceMesh, over_replicas: bool = False, dim: int | None = None
+) -> tensors.Spec:
     """Tensor parallelism cuts first, then the shard dimension, and with `over_replicas` the replicas last."""
     placements: list[Placement] = [Replicate()] * mesh.ndim
-    dim, pieces = _dim_for(original, mesh.shape[-1]), 1
-    if isinstance(original, DTensor) and dim == 0:
+    dim, pieces = _dim_for(original, mesh.shape[-1]) if dim is None else dim, 1
+    if isinstance(original, DTensor):
         sizes = zip(original.device_mesh.shape, original.placements, strict=True)
-        pieces = prod(size for size, place in sizes if place.is_shard(0))
+        pieces = prod(size for size, place in sizes if place.is_shard(dim))
     if original.dim():
         placements[-1] = tensors.shard_within(pieces, dim)
     if over_replicas:
@@ -116,6 +118,10 @@ class ShardedParam:
     #: The model's mesh, if an earlier `hsdp()` sharded this parameter over only some of its ranks. The other
     #: ranks then have their own tensor under the same name, and nothing keeps the two equal.
     wider_topology: Topology | None = None
+    #: What the sum of the ranks' gradients is divided by, if not by their number.
+    divisor: float | None = None
+    #: Its gradient is zeros, and not None, where its unit has run but no rank has used it.
+    fills_zeros = False
 
     def __init__(
         self,
@@ -127,6 +133,7 @@ class ShardedParam:
         param_dtype: torch.dtype | None,
         options: Options,
         has_values: bool,
+        dim: int | None = None,
     ) -> None:
         """A collective, in which every rank takes its part of the first rank's values."""
         self.name, self.topology, self.param_dtype = name, topology, param_dtype
@@ -139,7 +146,7 @@ class ShardedParam:
         self.shape = stored.shape
         self.stride = torch.empty(self.shape, device="meta").stride()
         ranks = topology.shard
-        self.dim = _dim_for(outline, ranks.size)
+        self.dim = _dim_for(outline, ranks.size) if dim is None else dim
         #: Whether the replicas divide the shard group's part once more. A subclass's hooks expect one cut.
         self.over_replicas = (
             options.shard_over_replicas
@@ -169,7 +176,7 @@ class ShardedParam:
             self.local = value[self.rows].to(home, copy=True).contiguous()
         else:
             self.local = torch.zeros((), dtype=stored.dtype, device=home).expand(self.local_shape)
-        self.spec = sharded_spec(outline, topology.mesh, self.over_replicas)
+        self.spec = sharded_spec(outline, topology.mesh, self.over_replicas, self.dim)
         self.parallel_spec = tensors.spec_of(original) if isinstance(original, DTensor) else None
         #: The subclass of `nn.Parameter` that the program gave it, if any.
         self.own_class = type(original) if encoding is PLAIN and _is_parameter_subclass(original) else None
