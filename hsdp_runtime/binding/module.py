@@ -181,5 +181,6 @@ def sharded_class(base: type[nn.Module]) -> type[HSDPModule]:
         if is_own and inspect.isfunction(method := inspect.getattr_static(base, name)):
             exports = name == "save_pretrained"
             members[name] = _exporter(base, method) if exports else wrap_method(method, name)
-    bases = (HSDPModule,) if base is nn.Module else (HSDPModule, base)
+    # Python takes the objects' layout from the first base. That of `class Model(ABC, nn.Module)` is not ours.
+    bases = (HSDPModule,) if base is nn.Module else (type(base.__name__, (base,), {}), HSDPModule, base)
     return cast(type[HSDPModule], type(base.__name__, bases, members))
