@@ -1,4 +1,4 @@
-"""Train one side of a row of device.py for a few steps, and take its figures."""
+"""Train one side of a row of device.py or jobs.py for a few steps, and take its figures."""
 
 import gc
 import math
@@ -174,23 +174,23 @@ def _mesh(device_type: str, shape: tuple[int, ...]) -> DeviceMesh:
     return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
 
 
-def on_devices(run: Run, device_type: str, steps: int) -> Figures:
+def on_devices(run: Run, device_type: str, steps: int, train: type = Training) -> Figures:
     """Call it on every rank that torchrun started."""
     gc.collect()  # the model before
     torch.get_device_module(device_type).empty_cache()
-    return _measure(Training(run, _mesh(device_type, run.mesh), Kernels()), device_type, steps)
+    return _measure(train(run, _mesh(device_type, run.mesh), Kernels()), device_type, steps)
 
 
-def on_virtual_npu(run: Run) -> Figures:
+def on_virtual_npu(run: Run, train: type = Training) -> Figures:
     """A process of its own plays rank 0 of a fake group, and times operators without computing them."""
     import virtual_npu
 
     virtual_npu.prepare()
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        return process.submit(_model, run).result()
+        return process.submit(_model, run, train).result()
 
 
-def _model(run: Run) -> Figures:
+def _model(run: Run, train: type) -> Figures:
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from virtual_npu import after_fork, timeline
 
@@ -198,7 +198,7 @@ def _model(run: Run) -> Figures:
         state = timeline.state
         state.hardware, state.compute_up_to = timeline.HARDWARE[run.hardware], 0
         dist.init_process_group("fake", rank=0, world_size=math.prod(run.mesh), store=FakeStore())
-        training = Training(run, _mesh("npu", run.mesh), ModelledKernels())
+        training = train(run, _mesh("npu", run.mesh), ModelledKernels())
         step, waits = training.step, []
 
         def counted_step() -> None:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from .config import Config
     from .init.pretrained import load_pretrained
     from .init.weights import init_weights
+    from .loss.log_probs import token_log_probs
     from .planning.simulation import estimate
 
 # These names need libraries that cost every rank time and memory, so they are imported on first use.
@@ -81,6 +82,7 @@ __all__ = [
     "snapshot_training_layout",
     "stats",
     "tensor_layout",
+    "token_log_probs",
     "validate_optimizer_layout",
 ]
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .autotune.request import check_limit, start_planning
 from .binding.calls import wrap_calls, wrapper_of
 from .binding.install import broadcast_buffers, ignore_parameter, install_parameter, retire, successor_of
 from .binding.module import HSDPModule, check_names_are_free, sharded_class
@@ -57,12 +58,14 @@ def hsdp(
     keep_gathered: int | float | str = 0,
     shard_over_replicas: bool = False,
     chunk_loss: bool = False,
+    memory_limit: int | float | str | None = None,
 ) -> HSDPModule:
     """Shard `module` over `mesh`, in place, and return it. Call it on every rank of the mesh.
 
     docs/api.md describes the arguments. A wrong one raises `HSDPError` on all ranks and changes nothing.
     """
     topology = Topology(default_mesh() if mesh is None else mesh)
+    keeps_by_plan = isinstance(keep_gathered, str) and keep_gathered == "auto"
     try:
         options = Options(
             parse_shard_level(shard_level),
@@ -74,7 +77,7 @@ def hsdp(
             prefetch,
             grad_scale,
             cpu_offload,
-            parse_bytes(keep_gathered, "keep_gathered", allow_zero=True),
+            0 if keeps_by_plan else parse_bytes(keep_gathered, "keep_gathered", allow_zero=True),
             shard_over_replicas,
             chunk_loss,
         )
@@ -82,11 +85,13 @@ def hsdp(
         check_names_are_free(module)
         language_models = find_language_models(module) if chunk_loss else []
         checkpointing = plan_checkpointing(module, activation_checkpoint)
+        recompute = checkpointing.config
+        limit = check_limit(module, memory_limit, recompute, keeps_by_plan, topology.device)
     except Exception as error:
         topology.channel.distinct({"error": str(error)})  # in place of `_agree`, so that the others raise too
         raise
     facts = {f"option {name}": str(value) for name, value in vars(options).items()}
-    recompute = checkpointing.config
+    facts['option keep_gathered="auto"'] = str(keeps_by_plan)
     facts["option activation_checkpoint"] = str(
         [recompute.mode, recompute.memory_budget, *checkpointing.chosen]
     )
@@ -95,12 +100,13 @@ def hsdp(
         each: topology if each == mesh else Topology(each, topology.channel) for each in plan.meshes
     }
 
-    checkpointing.apply(agree=coordinator_of(topology.channel).maximum)
+    budget = checkpointing.apply(agree=coordinator_of(topology.channel).agree)
     honour_dispatch(ShardedTensor)
     note_first_buffers(module)
     _shard(plan, on_meta, meshes, options)
     module.__class__ = sharded_class(cast(type, type(module)))
     chunk_losses(language_models, param_dtype)
+    start_planning(module, limit, budget, keeps_by_plan)
     guard_optimizers()
     return cast(HSDPModule, module)
 
@@ -149,6 +155,7 @@ def _shard(
             sharded.rename(name)
     all_ranks = ranks_of(topology.mesh)
     for scheduler, names in earlier.items():
+        runtime.listeners += [each for each in scheduler.runtime.listeners if each not in runtime.listeners]
         scheduler.move_to(runtime, "+".join(names))
         for param in scheduler.unit.params:
             if all_ranks - ranks_of(param.spec.mesh):

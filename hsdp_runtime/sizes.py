@@ -3,6 +3,7 @@
 import re
 import reprlib
 import sys
+from contextlib import suppress
 
 from .errors import HSDPError
 
@@ -13,6 +14,8 @@ _UNITS = {"": 1, "b": 1} | {
 }
 # No two parts of this pattern can match the same character, so long text takes linear time.
 _TEXT = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
+#: A smaller number is most likely meant as a percentage, or as GiB.
+_LEAST_LIMIT = 1024
 
 
 def parse_bytes(size: object, name: str, allow_zero: bool = False) -> int:
@@ -34,6 +37,24 @@ def parse_bytes(size: object, name: str, allow_zero: bool = False) -> int:
     if count is not None and (count >= 1 or isinstance(size, str) or (allow_zero and count == 0)):
         return int(count)
     raise HSDPError(f"{name} must be {expected}, not {reprlib.repr(size)}.")
+
+
+def parse_limit(limit: object) -> int | float:
+    """`memory_limit` as bytes, or as a float for a share of the device, such as 0.8 or "80%"."""
+    share = limit
+    if isinstance(limit, str) and (match := re.fullmatch(r"(\d{1,3}(?:\.\d*)?) ?%", limit.strip())):
+        share = float(match[1]) / 100
+    elif isinstance(limit, str) and re.fullmatch(r"[01]?\.\d+", limit.strip()):
+        share = float(limit)
+    if isinstance(share, int | float) and not isinstance(share, bool) and 0 < share <= 1:
+        return float(share)
+    with suppress(HSDPError):
+        if (count := parse_bytes(limit, "memory_limit")) >= _LEAST_LIMIT:
+            return count
+    raise HSDPError(
+        'memory_limit must be a size such as "60GiB", a number of bytes, or a share of the device such as '
+        f'0.8 or "80%", not {reprlib.repr(limit)}.'
+    )
 
 
 def format_bytes(count: int) -> str:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from .autotune.planner import MemoryPlan, Planner
 from .comm.collectives import GATHER, REDUCE_SCATTER, REPLICA_KINDS, SHARD_KINDS, Traffic
 from .errors import HSDPError
-from .model import units_in
+from .model import runtimes_in, units_in
 from .recompute import LayerStats, layer_stats
 from .sizes import format_bytes
 
@@ -35,10 +36,11 @@ class UnitStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """A snapshot, by module name. It prints as a table."""
+    """A snapshot, by module name. It prints as a table. `memory` says what "auto" chose, if that is on."""
 
     units: dict[str, UnitStats]
     layers: dict[str, LayerStats]
+    memory: MemoryPlan | None = None
 
     def __str__(self) -> str:
         units = [
@@ -73,6 +75,7 @@ class Stats:
         ]
         tables = [(unit_titles, units), (["layer", "checkpoint", "held", "swapped", "recomputes"], layers)]
         text = "\n\n".join(format_table([titles, *rows]) for titles, rows in tables if rows)
+        text += f"\n\n{self.memory}" if self.memory else ""
         return text or "no sharded units and no checkpointed layers"
 
 
@@ -81,7 +84,9 @@ def stats(model: nn.Module, reset: bool = False) -> Stats:
     if not isinstance(model, nn.Module):
         raise HSDPError(f"stats() takes an nn.Module, not {type(model).__name__}.")
     records = [unit.traffic for unit in units_in(model)]
-    snapshot = Stats({traffic.name: _unit_stats(traffic) for traffic in records}, layer_stats(model))
+    planners = (runtime.planner for runtime in runtimes_in(model))
+    memory = next((planner.latest for planner in planners if isinstance(planner, Planner)), None)
+    snapshot = Stats({traffic.name: _unit_stats(traffic) for traffic in records}, layer_stats(model), memory)
     if reset:
         for traffic in records:
             traffic.reset()

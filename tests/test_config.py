@@ -133,7 +133,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}']
         ("- hsdp", "top level: expected keys and values"),
         ("mixed_precision: {param_dtype: bf61}", "mixed_precision.param_dtype: .*mean 'bf16'"),
         ("activation_checkpoint: {mode: selectiv}", "activation_checkpoint.mode: .*mean 'selective'"),
-        ("activation_checkpoint: {mode: auto}", "activation_checkpoint.mode: .*budget"),
+        ("hsdp: {memory_limit: 80}", "hsdp.memory_limit: .*60GiB"),
         ("activation_checkpoint: {memory_budget: lots}", "activation_checkpoint.memory_budget: "),
         ("activation_checkpoint: {op_policy: [aten.nope]}", "activation_checkpoint.op_policy: .*aten.nope"),
         ("optimizer: {eps: 1e-8, lr: -1}", "optimizer.lr: AdamW refuses"),

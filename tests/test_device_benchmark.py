@@ -30,3 +30,10 @@ def test_under_torchrun_it_trains_on_the_ranks():
     assert status == 0, output
     assert "Modelled on a virtual NPU" in output
     assert list(rows(output)) == ["1b-node"]
+
+
+def test_the_jobs_run_on_all_three_sides():
+    status, output = run_python("benchmarks/jobs.py", "70b-lora", "--shrink", 32)
+    assert status == 0, output
+    *sides, _, _, waits = rows(output)["70b-lora"]
+    assert len(sides) == 3 and all("GiB" in side for side in sides) and waits == "0"

@@ -29,6 +29,7 @@ LAYERS = [
     "join",
     "binding",
     "model selection",
+    "autotune",
     "plan optim statistics loss",
     "api checkpoint",
     "init config rl timing",
@@ -38,7 +39,7 @@ LAYERS = [
 HEIGHT = {name: index for index, line in enumerate(LAYERS) for name in line.split()}
 CORE = {"tensor", "routes", "params", "scheduler", "join", "binding"}
 FEATURES = {"optim", "checkpoint", "init", "integrations", "huggingface", "recompute", "config", "check"}
-FEATURES |= {"planning", "loss", "rl"}
+FEATURES |= {"planning", "loss", "rl", "autotune"}
 
 
 def imports():

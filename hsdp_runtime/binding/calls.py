@@ -80,6 +80,13 @@ def _cast_at_use(scheduler: HSDPScheduler) -> None:
         scheduler.runtime.stack[0].append(CAST_AT_USE.stop)
 
 
+def _note_inputs(scheduler: HSDPScheduler, args: Args, kwargs: Kwargs) -> None:
+    """The planner tells a batch's size from the arguments of the outermost call."""
+    runtime = scheduler.runtime
+    if runtime.planner is not None and not runtime.stack and not in_backward():
+        runtime.planner.note_inputs(tensors_in((args, kwargs)))
+
+
 def _enter(
     binding: UnitBinding,
     module: nn.Module,
@@ -90,6 +97,7 @@ def _enter(
     kwargs: Kwargs,
 ) -> _Frame | None:
     scheduler, options = binding.scheduler, binding.scheduler.unit.options
+    _note_inputs(scheduler, args, kwargs)
     mixes = _mixes_dtypes(scheduler.unit, args, kwargs)
     binding.has_cast |= mixes
     # A replay must save what its first pass did. A submodule cannot tell whether that had our hooks, and a
@@ -190,6 +198,7 @@ def wrap_method(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         if next(tensors_in((args[1:], kwargs)), None) is None:
             return method, None
         scheduler = wrapper.binding.scheduler
+        _note_inputs(scheduler, args[1:], kwargs)
         scheduler.runtime.begin_method()
         if _mixes_dtypes(scheduler.unit, args[1:], kwargs):
             _cast_at_use(scheduler)

@@ -16,7 +16,7 @@ from ..optim.swap_config import OptimizerSwapConfig, check_swap
 from ..options import parse_shard_level
 from ..recompute import ActivationCheckpointConfig
 from ..recompute.policy import check_op_policy
-from ..sizes import parse_bytes
+from ..sizes import parse_bytes, parse_limit
 from .reader import parse_scalar
 from .target import find_optimizer, read_arguments
 from .values import LIST, NUMBER, OPTIONAL, KeyProblem, checked, checked_by, folded, one_of, with_keys
@@ -27,13 +27,19 @@ _level_name = one_of("1", "2", "3", "level1", "level2", "level3")
 _layers_name = one_of("all", "sqrt", "attention")
 _mode = one_of("off", "full", "selective", "auto", false="off", no="off", none="off")
 _BUDGET = checked_by(lambda size: ActivationCheckpointConfig(memory_budget=size))
-_KEPT = checked_by(lambda size: parse_bytes(size, "keep_gathered", allow_zero=True))
+_LIMIT = checked_by(lambda limit: limit is None or parse_limit(limit))
 
 
 def _level(value: Any) -> int:
     with suppress(HSDPError):
         return int(parse_shard_level(value))
     return int(_level_name(value)[-1])
+
+
+def _kept(value: Any) -> Any:
+    if folded(value) == "auto":
+        return "auto"
+    return checked(value, lambda size: parse_bytes(size, "keep_gathered", allow_zero=True))
 
 
 def _units(value: Any) -> Any:
@@ -105,7 +111,8 @@ class ShardingSection(Section, frozen=True):
     param_meshes: Annotated[dict[str, tuple[str, ...]], BeforeValidator(_param_meshes)] = {}
     comm_async: bool = True
     prefetch: Annotated[int, Field(ge=0), NUMBER] = 1
-    keep_gathered: Annotated[Any, _KEPT] = 0
+    keep_gathered: Annotated[Any, BeforeValidator(_kept)] = 0
+    memory_limit: Annotated[Any, OPTIONAL, _LIMIT] = None
     grad_scale: Annotated[float, NUMBER] = 1.0
     cpu_offload: bool = False
     shard_over_replicas: bool = False

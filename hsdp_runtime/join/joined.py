@@ -23,6 +23,7 @@ import torch.distributed as dist
 from ..compat.autograd import wait_for_backward_thread
 from ..errors import HSDPError, OutOfMemoryError
 from ..host.channel import HostChannel, Turn
+from ..host.figures import Figures, greatest, unions
 from ..host.position import at_program_line
 from ..host.report import rank_list
 from ..params.gradients import Trainable
@@ -108,7 +109,7 @@ class Joined(Lockstep):
     def meet(self, doing: str) -> None:
         self.settle(Need.MEET)
 
-    def maximum(self, values: list[int]) -> None:
+    def agree(self, figures: Figures) -> None:
         return None
 
     def share_doubts(self, doubts: Sequence[tuple[int, int]], doing: str) -> None:
@@ -219,7 +220,7 @@ class Joined(Lockstep):
             self._require_room(proposed._replace(trainable=own))
             facts = [[], [index for index, trains in enumerate(own or ()) if trains]]
         finally:
-            refused, trained = self.channel.reduce(_IN_JOIN, facts, _unions)
+            refused, trained = self.channel.reduce(_IN_JOIN, facts, unions)
         if refused:
             return None
         if own is not None:
@@ -284,8 +285,17 @@ class Joined(Lockstep):
             list(self._order.new_pairs),
             accumulated,
             [unit.id for unit, sync in pending if sync],
+            [unit.id for each in runtimes for unit in each.units if not each.residency.stays(unit)],
         ]
-        spoiled, left_run, pairs, accumulated, due = self.channel.reduce(_IN_JOIN, mine, _unions)
+        listeners = {
+            f"{each.units[0].id} {index}": listener
+            for each in runtimes
+            for index, listener in enumerate(each.listeners)
+        }
+        news = {name: listener.news() for name, listener in listeners.items()}
+        summary: list[Any] = [mine, news]
+        lists, figures = self.channel.reduce(_IN_JOIN, summary, _summaries)
+        spoiled, left_run, pairs, accumulated, due, going = lists
         self.peers.begin_generation()
         self._order.learn(set(map(tuple, pairs)))
         self._forecast.end_block(self._is_unanimous, bool(left_run))
@@ -294,12 +304,16 @@ class Joined(Lockstep):
             self._discard()
             raise problem or HSDPError(_raised_on(spoiled))
         try:
-            self._finish(need, accumulated, due)
+            self._finish(need, accumulated, due, set(going))
         except Exception as error:  # the others wait to hear how it went
             self.fail(error)
             raise
+        for name, listener in listeners.items():
+            listener.hear(figures[name])
 
-    def _finish(self, need: Need, accumulated: list[tuple[int, int]], due: list[int]) -> None:
+    def _finish(
+        self, need: Need, accumulated: list[tuple[int, int]], due: list[int], going: set[int]
+    ) -> None:
         # Level 1 accumulates without telling anyone. From here on all ranks must hold the same parameters.
         for unit_id, index in accumulated:
             scheduler = self._schedulers[unit_id]
@@ -329,7 +343,8 @@ class Joined(Lockstep):
         for runtime in self.runtimes():
             runtime.reducer.pause()
             # Ranks may have kept different units, and outside the block all must gather the same.
-            runtime.residency.reshard_idle()
+            spared = {unit for unit in runtime.units if unit.id not in going} if need is Need.LEAVE else ()
+            runtime.residency.reshard_idle(spared)
         self._negotiate(need, None)
 
     # When a rank fails
@@ -414,12 +429,8 @@ class Joined(Lockstep):
             runtime.residency.revalidate(outer, "entering join()", only_node_copies=True)
 
 
-def _unions(ours: list[list[Any]], theirs: list[list[Any]]) -> list[list[Any]]:
-    """JSON has made lists of their tuples."""
-    return [
-        list({tuple(item) if isinstance(item, list) else item for item in (*some, *others)})
-        for some, others in zip(ours, theirs, strict=True)
-    ]
+def _summaries(ours: list[Any], theirs: list[Any]) -> list[Any]:
+    return [unions(ours[0], theirs[0]), greatest(ours[1], theirs[1])]
 
 
 def _first_few(ours: list[Any], theirs: list[Any]) -> list[Any]:

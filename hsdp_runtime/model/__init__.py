@@ -54,6 +54,10 @@ def units_in(model: nn.Module) -> list[Unit]:
     return [binding.scheduler.unit for binding in bindings_in(model)]
 
 
+def runtimes_in(model: nn.Module) -> list[Runtime]:
+    return list(dict.fromkeys(binding.scheduler.runtime for binding in bindings_in(model)))
+
+
 def topologies_in(model: nn.Module) -> list[Topology]:
     """The meshes that the model is sharded over, the root's first. A plain model has none."""
     return list(dict.fromkeys(binding.topology for binding in bindings_in(model)))
@@ -158,7 +162,7 @@ def require_final_gradients(params: Iterable[torch.Tensor], action: str) -> None
 
 def recover(model: nn.Module) -> None:
     """Clean up on this rank alone after a pass that has failed."""
-    for runtime in dict.fromkeys(binding.scheduler.runtime for binding in bindings_in(model)):
+    for runtime in runtimes_in(model):
         runtime.catch_up()
 
 

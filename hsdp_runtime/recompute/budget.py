@@ -1,7 +1,7 @@
-"""Mode "auto": measure the layers, agree on a plan, and keep every step within the budget."""
+"""Mode "auto": measure the layers, follow a plan, and keep every step within a number of bytes."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,22 +10,26 @@ import torch.distributed as dist
 from ..compat.autograd import in_backward
 from ..compat.checkpointing import group_named
 from ..errors import HSDPError
+from ..host.channel import host_channel
+from ..host.figures import Figures, greatest
 from .knapsack import cheapest_plan
 from .tracker import CHOICES, ActivationTracker, Choice, Cost, LayerCall, LayerState
 
-# Returns the element-wise maximum over the ranks, or None where they may not all take part, as in `join()`.
-Agree = Callable[[list[int]], list[int] | None]
+# Returns the greatest figures of the ranks, or None where they may not all take part, as in `join()`.
+Agree = Callable[[Figures], Figures | None]
 
 
 class Budget:
-    """Plans a choice for each layer. The ranks agree once, when their first training forward ends."""
+    """What the layers of one model may hold. It follows the plans that it is given."""
 
-    def __init__(
-        self, limit: int, states: list[LayerState], tracker: ActivationTracker, agree: Agree | None
-    ) -> None:
-        self.limit, self.states, self.tracker, self.agree = limit, states, tracker, agree
+    def __init__(self, states: list[LayerState], tracker: ActivationTracker) -> None:
+        self.states, self.tracker = states, tracker
+        self.limit = 0
+        #: What the layers that were not chosen for checkpointing hold.
         self.unplanned_bytes = 0
-        self.has_plan = self.model_was_called = self.measured_late = False
+        self.has_plan = self._falls_back = False
+        #: Whether a layer has been measured since the ranks last heard the figures.
+        self.has_news = False
 
     def choose(self, state: LayerState) -> Choice:
         # A checkpoint around a layer repeats its call and expects it to save the same tensors, so such a
@@ -37,20 +41,38 @@ class Budget:
         return state.planned
 
     def must_measure(self, state: LayerState) -> bool:
-        return not self.has_plan or state.costs is None
+        return not self.has_plan or state.costs is None or (self._falls_back and not state.communicates)
+
+    def follow(self, plan: Mapping[LayerState, Choice], limit: int) -> None:
+        self.limit, self.has_plan, self._falls_back = limit, True, False
+        for state in self.states:
+            state.planned = plan.get(state, "full")
+
+    def fall_back(self, together: bool) -> None:
+        """Hold as little as possible, and measure. Layers with collectives do so only if all ranks do."""
+        self.limit, self._falls_back = 0, True
+        self.has_plan &= not together
+        self._drop_excess()
 
     def enforce(self, latest: LayerCall) -> None:
-        """After a call, record its costs and drop activations, latest first, until the budget holds."""
+        """After a call, record its costs and make the budget hold."""
         calls = self.tracker.calls
         if latest.costs is not None:
-            measured = [call.costs for call in calls if call.state is latest.state and call.costs]
+            # An earlier call that was not measured is taken to be like this one.
+            measured = [call.costs or latest.costs for call in calls if call.state is latest.state]
             latest.state.costs = {
                 choice: Cost(*map(sum, zip(*(costs[choice] for costs in measured), strict=True)))
                 for choice in CHOICES
             }
-            self.measured_late = self.has_plan
+            self.has_news = True
+        if self.has_news:
+            self.unplanned_bytes = sum(call.held_bytes for call in calls if call.state not in self.states)
+        self._drop_excess()
+
+    def _drop_excess(self) -> None:
+        """Drop activations, latest first."""
         excess = self.tracker.held_bytes - self.limit
-        for call in reversed(calls):
+        for call in reversed(self.tracker.calls) if excess > 0 else ():
             # A layer with collectives keeps its plan: if only this rank replayed it, the rank would hang.
             if excess > 0 and call.can_drop and not call.state.communicates:
                 excess -= call.held_bytes
@@ -58,8 +80,63 @@ class Budget:
                 call.was_dropped = True
                 excess += call.held_bytes
                 self.tracker.update_figures(call)
-        first_batch = not self.has_plan and not self.model_was_called
-        if excess > 0 and not first_batch and not any(call.over_budget for call in calls):
+
+    def before_replay(self) -> None:
+        """Backward is about to replay a layer."""
+
+    @property
+    def costs(self) -> dict[LayerState, dict[Choice, Cost]]:
+        """Of the layers that have been measured."""
+        return {state: state.costs for state in self.states if state.costs is not None}
+
+    @property
+    def least_bytes(self) -> int:
+        """What the layers hold when all that were chosen are fully checkpointed."""
+        return self.unplanned_bytes + sum(costs["full"].bytes for costs in self.costs.values())
+
+    def figures(self) -> Figures:
+        layers = {
+            state.name: {choice: cost._asdict() for choice, cost in costs.items()}
+            | {"communicates": int(state.communicates)}
+            for state, costs in self.costs.items()
+        }
+        return {"layers": layers, "unplanned": self.unplanned_bytes}
+
+    def adopt(self, figures: Figures) -> None:
+        self.unplanned_bytes, self.has_news = figures.get("unplanned", 0), False
+        for state in self.states:
+            measured = figures.get("layers", {}).get(state.name)
+            state.costs = measured and {choice: Cost(**measured[choice]) for choice in CHOICES}
+            state.communicates |= bool(measured and measured["communicates"])
+
+    def with_peers(self, figures: Figures) -> Figures:
+        """A replay repeats a layer's collectives, so the peers in those need the same plan.
+
+        They may lie outside the mesh, as in tensor parallelism, and may have measured other shapes.
+        """
+        groups = {name: device for state in self.states for name, device in state.groups.items()}
+        for name, device in groups.items():
+            group = group_named(name)
+            channel = host_channel(dist.get_process_group_ranks(group), group, device)
+            figures = channel.reduce("planning recompute", figures, greatest)
+        return figures
+
+
+class FixedBudget(Budget):
+    """Plans for the user's `memory_budget`. The ranks agree once, when their first training forward ends."""
+
+    def __init__(
+        self, states: list[LayerState], tracker: ActivationTracker, limit: int, agree: Agree | None
+    ) -> None:
+        super().__init__(states, tracker)
+        self.limit, self.agree = limit, agree
+        self.model_was_called = False
+
+    def enforce(self, latest: LayerCall) -> None:
+        super().enforce(latest)
+        if self.tracker.held_bytes <= self.limit or not (self.has_plan or self.model_was_called):
+            return
+        if not any(call.over_budget for call in self.tracker.calls):
             latest.over_budget = True
             warnings.warn(
                 f"This batch does not fit in memory_budget ({self.limit} bytes) even fully checkpointed, so "
@@ -72,74 +149,42 @@ class Budget:
         if not self.has_plan and torch.is_grad_enabled():
             self._agree_on_plan()
 
-    def before_replay(self) -> None:
-        if self.measured_late:
-            # A layer that the first batch skipped has now been measured. Ranks get here at different times,
-            # if at all, so each plans for itself.
-            self.measured_late = False
-            self._plan(together=False)
-        elif not self.has_plan and not self.model_was_called:
-            # The ranks agree at the end of the model's forward. These layers were called without it, so
-            # each rank plans for itself.
-            self._adopt_figures(self._figures(), together=False)
-
     @torch.compiler.disable
     def _agree_on_plan(self) -> None:
         if in_backward():
             return
-        figures = self.agree(self._figures()) if self.agree else self._figures()
-        if figures is not None:
-            # A replay repeats a layer's collectives, so the peers in those need the same plan. They may lie
-            # outside the mesh, as in tensor parallelism, and may have measured other shapes.
-            groups = {name: device for state in self.states for name, device in state.groups.items()}
-            for name, device in groups.items() if self.agree else ():
-                figures = _maximum(figures, group_named(name), device)
-            self._adopt_figures(figures, together=self.agree is not None)
+        if self.agree is None:
+            self._plan(self.figures(), together=False)
+        elif (figures := self.agree(self.news())) is not None:
+            self.hear(figures)
         self.model_was_called = True
 
-    def _figures(self) -> list[int]:
-        calls = self.tracker.calls
-        figures = [
-            self.tracker.held_bytes,
-            sum(call.held_bytes for call in calls if call.state not in self.states),
-        ]
-        for state in self.states:
-            costs = state.costs or dict.fromkeys(CHOICES, Cost(0, 0))
-            figures += [int(state.costs is not None), int(state.communicates)]
-            figures += [number for choice in CHOICES for number in costs[choice]]
-        return figures
+    def news(self) -> Figures:
+        return self.figures() if self.has_news and not self.has_plan else {}
 
-    def _adopt_figures(self, figures: list[int], together: bool) -> None:
-        numbers = iter(figures)
-        minimum, self.unplanned_bytes = next(numbers), next(numbers)
-        if minimum > self.limit:
+    def hear(self, figures: Figures) -> None:
+        if figures:
+            self._plan(self.with_peers(figures), together=True)
+
+    def before_replay(self) -> None:
+        # The first batch skipped a layer that has now been measured, or the layers were called without the
+        # model's forward. Ranks get here at different times, if at all, so each plans for itself.
+        if self.has_news and (self.has_plan or not self.model_was_called):
+            self._plan(self.figures(), together=False)
+
+    def _plan(self, figures: Figures, together: bool) -> None:
+        self.adopt(figures)
+        if (minimum := self.least_bytes) > self.limit and not self.has_plan:
             raise HSDPError(
                 f"memory_budget is {self.limit} bytes, but the minimum for this batch is {minimum} bytes "
                 f"({minimum / 2**20:.1f} MiB), which the layers hold even fully checkpointed. Raise the "
                 "budget, shorten the batch or set swap_inputs=True."
             )
-        for state in self.states:
-            measured, state.communicates = next(numbers), bool(next(numbers))
-            costs = {choice: Cost(next(numbers), next(numbers)) for choice in CHOICES}
-            state.costs = costs if measured else None
-        self.has_plan = any(state.costs for state in self.states)
-        self._plan(together)
-
-    def _plan(self, together: bool) -> None:
-        options = {}
-        for state in self.states:
-            if state.costs is not None:
-                fixed = state.communicates and not together
-                choices = [state.planned] if fixed else CHOICES
-                options[state] = {choice: state.costs[choice] for choice in choices}
+        options = {
+            state: {state.planned: costs[state.planned]} if state.communicates and not together else costs
+            for state, costs in self.costs.items()
+        }
         plan = cheapest_plan(list(options.values()), self.limit - self.unplanned_bytes)
+        self.has_plan = bool(options)
         for state, choice in zip(options, plan or (), strict=False):
             state.planned = choice
-
-
-def _maximum(figures: list[int], group: dist.ProcessGroup, device: torch.device) -> list[int]:
-    """The greatest of each figure in the group. They are gathered, as not every NPU can reduce 64 bits."""
-    own = torch.tensor(figures, device=device)
-    gathered = [own.clone() for _ in range(group.size())]
-    dist.all_gather(gathered, own, group)
-    return [max(column) for column in zip(*(each.tolist() for each in gathered), strict=True)]

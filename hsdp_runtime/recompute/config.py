@@ -25,6 +25,7 @@ class ActivationCheckpointConfig:
             `(context, op, *args, **kwargs)` that returns a `CheckpointPolicy`.
         swap_inputs: keep the inputs of checkpointed layers in host memory.
         memory_budget: for "auto", the bytes that the layers may hold, or text such as "12GiB".
+            Without it, `hsdp()` gives them what the device has to spare.
     """
 
     mode: str | None = "off"
@@ -48,10 +49,6 @@ class ActivationCheckpointConfig:
             parse_bytes(self.memory_budget, "memory_budget")
             if self.mode in ("full", "selective"):
                 raise HSDPError(f'Mode "{self.mode}" keeps no budget. Use mode="auto" with memory_budget.')
-        elif self.mode == "auto":
-            raise HSDPError(
-                'Mode "auto" needs a budget: ActivationCheckpointConfig("auto", memory_budget="12GiB").'
-            )
 
 
 ModeOrConfig = str | ActivationCheckpointConfig | None

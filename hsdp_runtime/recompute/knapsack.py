@@ -1,8 +1,11 @@
 """Pick one choice for each layer: the fewest recomputed FLOPs that fit in a number of bytes."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from .tracker import Choice, Cost
+from .tracker import Cost
+
+Choice = TypeVar("Choice")
 
 # Layers that all differ can have very many good partial plans. Beyond this many, only one is kept of
 # those that hold nearly the same bytes.
@@ -15,7 +18,7 @@ class _Plan(NamedTuple):
     choices: Any  # a linked list of (choice, earlier choices), so that plans share their first choices
 
 
-def cheapest_plan(layers: list[dict[Choice, Cost]], budget: int) -> list[Choice] | None:
+def cheapest_plan(layers: Sequence[Mapping[Choice, Cost]], budget: int) -> list[Choice] | None:
     """The best choices, or `None` if none fit. On a tie later layers keep more: backward frees them first."""
     plans = [_Plan(0, 0, None)]
     for costs in layers:

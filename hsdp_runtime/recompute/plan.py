@@ -9,7 +9,7 @@ from torch import nn
 from ..discovery import find_layers
 from ..errors import HSDPError
 from ..sizes import parse_bytes
-from .budget import Agree, Budget
+from .budget import Agree, Budget, FixedBudget
 from .config import ActivationCheckpointConfig, ModeOrConfig, as_config
 from .forward import install_forward, layer_of, restore_forward
 from .huggingface import GradientCheckpointingFlags, exclude_shared_attention, switch_cache_off
@@ -31,10 +31,16 @@ class CheckpointingPlan:
     chosen: dict[str, nn.Module]
     others: dict[str, nn.Module]
 
-    def apply(self, agree: Agree | None = None) -> None:
-        """Change the model. Mode "auto" calls `agree` on every rank, after the first training forward."""
+    def apply(self, agree: Agree | None = None) -> Budget | None:
+        """Change the model, and return the budget of mode "auto". `hsdp()` gives `agree`."""
+        config = self.config
+        if config.mode == "auto" and config.memory_budget is None and agree is None:
+            raise HSDPError(
+                'Without hsdp(), mode "auto" needs a budget: '
+                'ActivationCheckpointConfig("auto", memory_budget="12GiB").'
+            )
         if not self.chosen:
-            return
+            return None
         switch_cache_off(self.model)
         for module in self.model.modules():
             layer = layer_of(module)
@@ -42,16 +48,18 @@ class CheckpointingPlan:
                 restore_forward(layer)
         start: Choice = "selective" if self.config.mode == "selective" else "full"
         states = {name: LayerState(name or type(self.model).__name__, start, start) for name in self.chosen}
-        tracker, swapper, budget = ActivationTracker(), Swapper(shared=len(self.chosen) > 1), None
-        if self.config.mode == "auto":
-            limit = parse_bytes(self.config.memory_budget, "memory_budget")
-            budget = Budget(limit, list(states.values()), tracker, agree)
+        tracker, swapper = ActivationTracker(), Swapper(shared=len(self.chosen) > 1)
+        budget = Budget(list(states.values()), tracker) if config.mode == "auto" else None
+        if config.memory_budget is not None:
+            limit = parse_bytes(config.memory_budget, "memory_budget")
+            budget = FixedBudget(list(states.values()), tracker, limit, agree)
             self.model.register_forward_hook(budget.after_model_forward)
         for name, module in (self.chosen | self.others).items():
             config = self.config if name in self.chosen else ActivationCheckpointConfig("off")
             state = states.get(name) or LayerState(name, "none", "none")
             hf_flags = GradientCheckpointingFlags(self.model, name)
             install_forward(Layer(module, config, state, hf_flags, tracker, swapper, budget))
+        return budget
 
 
 def plan_checkpointing(model: nn.Module, mode_or_config: ModeOrConfig) -> CheckpointingPlan:

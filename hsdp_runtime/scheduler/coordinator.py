@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from ..compat.autograd import backward_id, in_backward
 from ..errors import HSDPError
 from ..host.channel import HostChannel
+from ..host.figures import Figures, greatest, unions
 from ..params.flat_shard import FlatShard
 from ..params.gradients import Trainable
 from ..tensor.origin import Origin, Peers, Role
@@ -107,28 +108,24 @@ class Lockstep:
             self._offered_in[origin.role] = self.peers.generation
             self.channel.offer("changing parameters or gradients")
 
-    def maximum(self, values: list[int]) -> list[int] | None:
-        """The greatest of each value over the ranks, or None if the others may be elsewhere."""
-        return self.channel.maximum(values)
+    def agree(self, figures: Figures) -> Figures | None:
+        """The greatest of each figure over the ranks, or None if the others may be elsewhere."""
+        return self.channel.reduce("agreeing on a plan", figures, greatest)
 
     def share_doubts(
         self, doubts: Sequence[tuple[int, int]], doing: str
     ) -> Collection[tuple[int, int]] | None:
         """Meet, and learn which shards any rank may have written. None if the others may be elsewhere."""
         self._begun = None
-        shared = self.channel.reduce(doing, list(doubts), _union)
+        shared = self.channel.reduce(doing, [list(doubts)], unions)
         self.peers.begin_generation()
-        return {(unit_id, index) for unit_id, index in shared}
+        return {(unit_id, index) for unit_id, index in shared[0]}
 
     def note_interrupted(self, retry: Callable[[], None]) -> None:
         """An error has kept this rank from a collective that was admitted. `retry` would issue it."""
 
     def note_zero_grad(self, name: str) -> None:
         """The pending gradient of this parameter has been discarded."""
-
-
-def _union(ours: list[Any], theirs: list[Any]) -> list[Any]:
-    return list({*map(tuple, ours), *map(tuple, theirs)})
 
 
 class Coordinator:
@@ -152,8 +149,8 @@ class Coordinator:
     def mode(self, mode: Lockstep) -> None:
         self._mode = self._peers.turns = mode
 
-    def maximum(self, values: list[int]) -> list[int] | None:
-        return self.mode.maximum(values)
+    def agree(self, figures: Figures) -> Figures | None:
+        return self.mode.agree(figures)
 
     def compare_logs(self, doing: str, consequence: str, flags: Sequence[bool] = ()) -> list[bool]:
         """Raise on every rank unless all have issued the same collectives. Returns the flags that any set."""

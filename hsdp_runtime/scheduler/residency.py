@@ -1,6 +1,6 @@
 """Which units are unsharded. Anyone may ask for a unit at any time; asking twice is free."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import IntEnum
 from functools import partial
 
@@ -56,6 +56,10 @@ class ResidencyManager:
 
     def is_held(self, unit: Unit) -> bool:
         return unit in self._holds
+
+    def stays(self, unit: Unit) -> bool:
+        """Whether the unit is gathered, and would still be so in the next micro-batch."""
+        return bool(unit.weights.buffers) and not (unit in self.evictable or unit.weights.is_lacking)
 
     def unshard(self, unit: Unit, phase: Phase, prefetch: bool = False) -> None:
         """Have the unit's buffers ready on the current stream. With `prefetch`, start on those ahead too."""
@@ -120,16 +124,23 @@ class ResidencyManager:
         if unit in self._resident:
             self.evictable[unit] = None
 
+    def set_kept(self, units: Mapping[Unit, bool]) -> None:
+        """Change which units stay gathered after their forward, between two passes."""
+        for unit, stays in units.items():
+            unit.policy.reshards_after_forward = not stays
+            self.evictable.pop(unit, None) if stays else self.allow_eviction(unit)
+        self.evict()
+
     def evict(self, *spared: Unit) -> None:
         """Reshard the units that may go and that nothing holds or expects."""
         for unit in list(self.evictable):
             if not (unit in self._holds or unit in self.ahead or unit in spared):
                 self.reshard(unit)
 
-    def reshard_idle(self) -> None:
+    def reshard_idle(self, spared: Collection[Unit] = ()) -> None:
         """Reshard every unit that nothing holds."""
         self.ahead = []
-        for unit in [unit for unit in self._resident if unit not in self._holds]:
+        for unit in [unit for unit in self._resident if unit not in self._holds and unit not in spared]:
             self.reshard(unit)
         self._finish_first_hops()
 

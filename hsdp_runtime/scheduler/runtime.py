@@ -1,15 +1,17 @@
 """The state of one model's step, shared by the schedulers of its units, and its way through forward."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from ..comm.accelerator import BufferPool
 from ..compat.autograd import in_backward, in_custom_function
 from ..errors import HSDPError
+from ..host.figures import Figures
 from ..params.weights import Residency
 from .backward import Backward, Call
 from .coordinator import Coordinator, Lockstep
@@ -42,6 +44,24 @@ class ForwardOrder:
         return units
 
 
+class Listener(Protocol):
+    """Plans from what all ranks have measured. Inside `join()`, it hears their figures whenever they meet."""
+
+    def news(self) -> Figures: ...
+
+    def hear(self, figures: Figures) -> None: ...
+
+
+class PassObserver(Protocol):
+    """The planner of "auto". It may change the units' policies when a pass begins."""
+
+    def note_inputs(self, tensors: Iterable[torch.Tensor]) -> None: ...
+
+    def begin_pass(self, first: Unit, doing: str) -> None: ...
+
+    def end_pass(self, outputs: Sequence[torch.Tensor] | None) -> None: ...
+
+
 class Runtime:
     """A pass is an outermost forward, from the first unit that it needs to its return."""
 
@@ -51,6 +71,9 @@ class Runtime:
         self.residency = ResidencyManager(self.step)
         self.reducer = Reducer(coordinator, self.step, pool)
         self.backward = Backward(self.residency, self.reducer, self.step, coordinator)
+        self.units: list[Unit] = []
+        self.planner: PassObserver | None = None
+        self.listeners: list[Listener] = []
         #: For each forward call under way, outermost first: what to undo when it ends.
         self.stack: list[list[Callable[[], None]]] = []
         #: The calls of units among those.
@@ -70,9 +93,14 @@ class Runtime:
         self._held_for_members: set[Unit] = set()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
-        return Runtime(self.coordinator, memo.setdefault(id(self.pool), BufferPool(self.pool.accelerator)))
+        pool = memo.setdefault(id(self.pool), BufferPool(self.pool.accelerator))
+        twin = memo[id(self)] = Runtime(self.coordinator, pool)
+        twin.planner, twin.listeners = copy.deepcopy((self.planner, self.listeners), memo)
+        return twin
 
     def register(self, unit: Unit) -> None:
+        if unit not in self.units:
+            self.units.append(unit)
         unit.weights.pool = self.pool
         unit.coordinator.models[self] = None
         self.residency.register(unit)
@@ -147,6 +175,8 @@ class Runtime:
         self.step.enter(State.FORWARD)
         doing = mode.begin_forward(unit)
         mode.peers.drop_wholes()
+        if self.planner is not None:
+            self.planner.begin_pass(unit, doing)
         self._orders[mode].restart(entry)
         self._last_unit = None
         # A chunked loss calls the head after the model has returned. Such a call goes on with the last pass.
@@ -195,8 +225,9 @@ class Runtime:
         if has_backward and call.phase is not Phase.REPLAY:
             call.previous, self._last_call = self._last_call, call
 
-    def end_pass(self, outermost: Unit, failed: bool) -> None:
-        step, residency = self.step, self.residency
+    def end_pass(self, outermost: Unit, outputs: Sequence[torch.Tensor] | None) -> None:
+        """`outputs` is None if the pass has raised."""
+        step, residency, failed = self.step, self.residency, outputs is None
         if not step.is_in(State.FORWARD):
             return
         step.leave(State.FORWARD)
@@ -214,6 +245,8 @@ class Runtime:
             residency.evict()
         else:
             residency.reshard_idle()
+        if self.planner is not None:
+            self.planner.end_pass(outputs)
         self.pool.release_idle()
         self.pool.accelerator.finish_host_copies()
         if self.coordinator.mode.end_forward() and not failed:

@@ -151,7 +151,7 @@ class HSDPScheduler:
                 call, self._hook_outputs(call, outputs or ()) or autograd.in_custom_function()
             )
         if not runtime.stack:
-            runtime.end_pass(self.unit, failed=outputs is None)
+            runtime.end_pass(self.unit, outputs)
         refusal, runtime.refusal = runtime.refusal, None
         if refusal and outputs is not None:
             raise HSDPError(refusal)

@@ -183,6 +183,11 @@ def test_the_plan_stays_safe_until_the_ranks_can_meet():
     assert seen == ["full"] * 3 + ["none"] * 2 and len(answers) == 3
 
 
+def test_without_hsdp_a_budget_must_be_given():
+    with pytest.raises(HSDPError, match="needs a budget"):
+        apply_activation_checkpointing(Decoder(), "auto")
+
+
 def test_one_wrapped_module_keeps_a_budget_of_its_own():
     block = checkpoint_wrapper(Block(), memory_budget=10_000)
     for _ in range(2):

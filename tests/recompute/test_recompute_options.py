@@ -53,7 +53,6 @@ def test_a_second_request_adds_to_the_first_but_never_nests():
     [
         ({"mode": "ful"}, "mode must be one of"),
         ({"mode": True}, "mode must be one of"),
-        ({"mode": "auto"}, "needs a budget"),
         ({"memory_budget": 100}, "keeps no budget"),
         *(
             ({"mode": "auto", "memory_budget": size}, "number of bytes")
