@@ -109,14 +109,19 @@ class HostChannel:
                     f"{at_program_line()}. Make this call on every rank."
                 )
 
-    def offer(self, doing: str) -> None:
-        """Serve the reads that other ranks make before they get here. Go on if they are somewhere else."""
+    def offer(self, doing: str) -> list[str]:
+        """Serve the reads that other ranks make before they get here. Go on if they are somewhere else.
+
+        Returns what the ranks have then come for, as far as this one could learn.
+        """
         if self.link.tree is None or self.link.failure is not None or not self.is_on_training_thread:
-            return
+            return []
         # If the link fails, the next call that needs the other ranks says so.
         with suppress(GonePast, HSDPError):
-            while self._exchange(Party(Purpose.OFFER, doing, "", self.rank))[0][0].can_be_served:
+            while (parties := self._exchange(Party(Purpose.OFFER, doing, "", self.rank))[0])[0].can_be_served:
                 pass
+            return [party.doing for party in parties]
+        return []
 
     def announce_read(self, doing: str, key: str, can_be_served: bool) -> Turn:
         """Wait for all ranks to come to an exchange. It raises `GonePast` if one never will."""
