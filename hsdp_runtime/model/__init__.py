@@ -184,6 +184,7 @@ def weights_changed(params: Iterable[torch.Tensor], frozen_too: bool = True) -> 
     schedulers = _schedulers(sharded)
     for runtime in dict.fromkeys(scheduler.runtime for scheduler in schedulers):
         runtime.step.leave(State.STEPPING)
+        runtime.coordinator.mode.begin_refresh()
         runtime.residency.refresh()
         runtime.called_directly.clear()
     for scheduler in schedulers:  # now, while the device is busy with the step, and not before a gather

@@ -56,6 +56,10 @@ class Lockstep:
         self._begun = f"starting a forward at '{unit.name}' (unit {unit.id})"
         return self._begun
 
+    def begin_refresh(self) -> None:
+        """The shards have changed, so weights that are still in use may be gathered next."""
+        self._begun = "gathering weights that have changed"
+
     def begin_backward(self) -> None:
         """Each model that a backward reaches calls this, and the ranks meet only for the first."""
         if backward_id() > self._latest_backward:

@@ -204,9 +204,13 @@ def test_reads_inside_join_are_whole():
         loss_of(model(data(2)) @ model.first.weight.T).backward()
 
 
+@pytest.mark.parametrize("keeps_a_view", [False, True])
 @on_ranks(2)
-def test_a_hook_after_the_step_logs_on_one_rank():
+def test_a_hook_after_the_step_logs_on_one_rank(keeps_a_view):
     _, model = with_gradients()
+    if keeps_a_view:  # its unit is then gathered right after the step
+        model.first.register_forward_hook(lambda module, *_: setattr(module, "view", module.weight.detach()))
+        loss_of(model(data(0))).backward()
     optimizer, weight, logged = sgd(model), model.last.weight, []
     optimizer.register_step_post_hook(lambda *_: dist.get_rank() or logged.append(weight.norm().item()))
     optimizer.step()
