@@ -26,7 +26,7 @@ from .optim.guard import guard_optimizers
 from .options import Options, ShardLevel, parse_shard_level
 from .params.checks import ranks_of
 from .params.group import in_group_order
-from .params.param import ShardedParam, find_sharded, local_part
+from .params.param import find_sharded, local_part
 from .plan import Plan, UnitPlan
 from .recompute import ActivationCheckpointConfig, plan_checkpointing
 from .scheduler.coordinator import coordinator_of
@@ -170,16 +170,7 @@ def _shard(
     bindings: dict[UnitPlan, UnitBinding] = {}
     for planned in plan.units:
         params = {
-            ShardedParam(
-                each.name,
-                each.original,
-                each.encoding,
-                meshes[each.mesh],
-                topology,
-                each.param_dtype(options),
-                options,
-                each.name not in on_meta,
-            ): each
+            each.shard(meshes[each.mesh], topology, planned.options, each.name not in on_meta): each
             for each in planned.params
         }
         coordinator.units_made += 1
@@ -189,7 +180,7 @@ def _shard(
             number,
             in_group_order(params),
             planned.structure,
-            options,
+            planned.options,
             policy,
             coordinator,
             runtime.pool,

@@ -1,7 +1,7 @@
 """What `hsdp()` will do to a model: its units, and the owner of each parameter. Changes nothing."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -19,12 +19,13 @@ from .compat.subclasses import is_wrapper
 from .errors import HSDPError
 from .huggingface.precision import kept_in_fp32
 from .options import Options, Policy, ShardLevel
+from .params.adopted import AdoptedParam, Cutting
 from .params.checks import encoding_for, find_problem
 from .params.encoding import PLAIN, Encoding
 from .params.format import compute_dtype
-from .params.param import find_sharded, local_part
+from .params.param import ShardedParam, find_sharded, local_part
 from .scheduler.unit import Structure
-from .selection import Members, choose_meshes, choose_units
+from .selection import GivenUnits, Members, choose_meshes, choose_units
 
 
 @dataclass
@@ -38,11 +39,21 @@ class ParamPlan:
     encoding: Encoding = PLAIN
     #: The model asks for it to be computed in fp32.
     keeps_fp32: bool = False
+    #: For a parameter that holds only this rank's shard already.
+    cutting: Cutting | None = None
 
     @property
     def stored(self) -> torch.Tensor:
         """It has the shape and dtype of what is sharded."""
-        return self.encoding.outline(self.original)
+        return (self.cutting or self.encoding).outline(self.original)
+
+    def shard(
+        self, topology: Topology, data_parallel: Topology, options: Options, has_values: bool
+    ) -> ShardedParam:
+        layout = topology, data_parallel, self.param_dtype(options), options
+        if self.cutting is not None:
+            return AdoptedParam(self.name, self.original, self.cutting, *layout)
+        return ShardedParam(self.name, self.original, self.encoding, *layout, has_values)
 
     def param_dtype(self, options: Options) -> torch.dtype | None:
         """Batch norm needs its weights in the dtype of its running statistics, and buffers are not cast. An
@@ -60,6 +71,7 @@ class ParamPlan:
 class UnitPlan:
     name: str
     members: Members
+    options: Options
     params: list[ParamPlan] = field(default_factory=list)
     #: The modules that belong to this unit and to none inside it.
     submodules: list[nn.Module] = field(default_factory=list)
@@ -97,8 +109,8 @@ class Plan:
             )
         self.names = {module: name for name, module in model.named_modules()}
         self.model, self._options, self._topology = model, options, topology
-        self.units = [UnitPlan(type(model).__name__, (model,))] + [
-            UnitPlan("+".join(self.names[member] for member in members), members)
+        self.units = [UnitPlan(type(model).__name__, (model,), options)] + [
+            UnitPlan("+".join(self.names[member] for member in members), members, options)
             for members in choose_units(model, units, self.names)
         ]
         self._unit_of = {member: unit for unit in self.units for member in unit.members}
@@ -116,18 +128,40 @@ class Plan:
         for name, each in model.named_parameters(remove_duplicate=False):
             if name in self.marked_for_ddp and id(each) not in chosen and not isinstance(each, DTensor):
                 ignored.add(id(each))
+        cuttings = units.cuttings if isinstance(units, GivenUnits) else {}
+        #: The units that stay unsharded after their forward.
+        self._kept: set[UnitPlan] = set()
+        if isinstance(units, GivenUnits):
+            ignored = set(map(id, fresh)) - cuttings.keys()
+            self._take_as_given(units)
         self._assign_owners(ignored)
         originals = [param for unit in self.units for param in unit.params]
         in_fp32 = kept_in_fp32(model, options.param_dtype)
         for param in originals:
-            param.mesh, param.keeps_fp32 = chosen.get(id(param.original)), id(param.original) in in_fp32
-            if problem := find_problem(param.original, topology.mesh, param.mesh):
+            if cutting := cuttings.get(id(param.original)):
+                param.cutting, param.encoding = cutting, cutting.encoding
+                param.mesh = None if cutting.mesh == topology.mesh else cutting.mesh
+                problem = cutting.find_problem(param.original, topology.mesh)
+            else:
+                param.mesh, param.keeps_fp32 = chosen.get(id(param.original)), id(param.original) in in_fp32
+                problem = find_problem(param.original, topology.mesh, param.mesh)
+                param.encoding = PLAIN if problem else encoding_for(param.original)
+            if problem:
                 raise HSDPError(f"Parameter '{param.name}' {problem}.")
-            param.encoding = encoding_for(param.original)
         #: The distinct meshes of `param_meshes`, in an order that is equal on all ranks.
         self.meshes = list(dict.fromkeys(param.mesh for param in originals if param.mesh is not None))
         _check_no_overlap(originals)
-        self._kept = self._keep_gathered()
+        self._kept |= self._keep_gathered()
+
+    def _take_as_given(self, units: GivenUnits) -> None:
+        """Each unit has options of its own, and each rank keeps its buffers."""
+        given = {member: unit for unit in units.units for member in unit.members}
+        for unit in self.units:
+            if own := given.get(unit.members[0]):
+                unit.options = replace(unit.options, **own.options)
+                if not own.reshards_after_forward:
+                    self._kept.add(unit)
+        self.marked_for_ddp = self.marked_for_ddp | set(self._buffers())
 
     def _walk(self, module: nn.Module, around: Chain) -> None:
         if wrapper_of(module) or module in self._unit_of:
@@ -165,7 +199,7 @@ class Plan:
             ).append(plan)
 
     def _keep_gathered(self) -> set[UnitPlan]:
-        """The units that stay unsharded after their forward."""
+        """The units that the level and `keep_gathered` keep."""
         if self._options.level != ShardLevel.SHARD_OPT_GRAD_PARAM:
             return set(self.units)
         # Backward gathers neither the root, the last unit nor an embedding, so keeping those saves least.
@@ -174,10 +208,10 @@ class Plan:
         for unit in sorted(last_first, key=lambda unit: unit in ends or unit.is_embedding):
             size = sum(
                 local_part(param.stored).numel()
-                * compute_dtype(param.stored.dtype, param.param_dtype(self._options)).itemsize
+                * compute_dtype(param.stored.dtype, param.param_dtype(unit.options)).itemsize
                 for param in unit.params
             )
-            if 0 < size <= left:
+            if 0 < size <= left and unit not in self._kept:
                 kept.add(unit)
                 left -= size
         return kept

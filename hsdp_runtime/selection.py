@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -10,13 +11,33 @@ from torch.distributed.device_mesh import DeviceMesh
 from .binding.calls import wrapper_of
 from .discovery import find_layers, find_vocabulary_layers
 from .errors import HSDPError
+from .params.adopted import Cutting
 from .patterns import name_matches
 
 Selector = nn.Module | type[nn.Module] | Callable[[nn.Module], bool]
-Units = str | Selector | Iterable[Selector | Iterable[Selector]]
 ParamMeshes = Mapping[Any, DeviceMesh]
 #: The modules of one unit.
 Members = tuple[nn.Module, ...]
+
+
+@dataclass(frozen=True)
+class GivenUnit:
+    members: Members
+    #: Fields of `Options` that differ from the model's.
+    options: Mapping[str, Any]
+    reshards_after_forward: bool
+
+
+@dataclass(frozen=True)
+class GivenUnits:
+    """The `units` of a model whose parameters are cut already, as `fully_shard` leaves them."""
+
+    units: list[GivenUnit]
+    #: By id, the parameters to shard. One that has no `Cutting` is still whole. All others are ignored.
+    cuttings: Mapping[int, Cutting | None]
+
+
+Units = str | Selector | Iterable[Selector | Iterable[Selector]] | GivenUnits
 
 
 def choose_units(model: nn.Module, units: Any, names: dict[nn.Module, str]) -> list[Members]:
@@ -27,6 +48,8 @@ def choose_units(model: nn.Module, units: Any, names: dict[nn.Module, str]) -> l
         chosen = [
             unit for unit in found if not any(wrapper_of(inner) for each in unit for inner in each.modules())
         ]
+    elif isinstance(units, GivenUnits):
+        chosen = [unit.members for unit in units.units]
     else:
         single = callable(units) and not isinstance(units, nn.ModuleList | nn.ModuleDict)
         if isinstance(units, str) or not (single or isinstance(units, Iterable)):

@@ -102,6 +102,8 @@ def _check_loaded_state(
 
 def retire(original: torch.Tensor, sharded: ShardedParam) -> None:
     """Mark a parameter that `hsdp()` replaced, for whoever still holds it."""
+    if original is sharded.param:
+        return
     setattr(original, SUCCESSOR, ParamRef(sharded))
     if original.requires_grad and original.is_leaf:
         torch.utils.hooks.unserializable_hook(hook := partial(_refuse_gradient, sharded.name))

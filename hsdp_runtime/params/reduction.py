@@ -156,12 +156,21 @@ class Reduction:
         return [param.node_shape for param in self.params]
 
     def _scale_and_launch(self, total: Tensor, message: Tensor, average: Scatter | AllReduce) -> None:
-        if self._root is None and (scale := self._policy.grad_scale / self._losses) != 1:
-            total.mul_(scale)
+        if self._root is None:
+            self._scale(total, self.hops[0].layout, self._policy.grad_scale)
         if message is not total:
             message.copy_(total)
         average.fill()
         average.launch()
+
+    def _scale(self, total: Tensor, layout: ShardLayout, factor: float) -> None:
+        """Multiply by `factor`, and divide by each parameter's divisor."""
+        scales = [factor / (param.divisor or self._losses) for param in self.params]
+        if len(set(scales)) > 1:
+            for scale, offset, size in zip(scales, layout.offsets, layout.chunks, strict=True):
+                total.narrow(0, offset, size).mul_(scale)
+        elif scales[0] != 1:
+            total.mul_(scales[0])
 
     def wait_for_average(self) -> None:
         average, self._average = self._average, None
@@ -188,13 +197,13 @@ class Reduction:
         self.merge_averages()
         (total,) = self.held[Stage.AVERAGED]
         if self._root is not None:
-            scale = self._policy.grad_scale * self._root / self._losses
-            total = total.to(torch.promote_types(total.dtype, self.grad_dtype)).mul_(scale)
+            total = total.to(torch.promote_types(total.dtype, self.grad_dtype))
+            self._scale(total, self.hops[1].layout, self._policy.grad_scale * self._root)
         total = total.to(self.grad_dtype)
         self.held, self.produced = {}, set()
         updated, base = [], total.storage_offset()
         for param, offset, is_used in zip(self.params, self.hops[1].layout.offsets, used, strict=True):
-            if is_used:
+            if is_used or param.fills_zeros:
                 param.add_to_grad(total.as_strided(param.local_shape, param.local_stride, base + offset))
                 updated.append(param)
         return updated

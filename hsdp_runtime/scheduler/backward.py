@@ -97,6 +97,8 @@ class Backward:
         #: Each open call, with the id of the backward that opened it.
         self.open_calls: dict[Call, int] = {}
         self._on_close: dict[Call, Callable[[], None]] = {}
+        #: What hides the weights that the program has unsharded by hand, by the end of the next backward.
+        self.at_end: dict[Unit, Callable[[], None]] = {}
         self._must_reduce: set[Unit] = set()
         self._with_late: dict[Unit, None] = {}
         #: The units that hold gradients of this backward which no reduction has taken on.
@@ -246,6 +248,8 @@ class Backward:
         self._step.leave(State.BACKWARD)
         while self._touched:
             self._touched.pop().gradients.hooked.clear()
+        while self.at_end:
+            self.at_end.popitem()[1]()
         residency.finish_prefetches()
         ends_step = self._trains and self._step.sync
         if ends_step:
@@ -257,6 +261,13 @@ class Backward:
             reducer.synchronise()
         else:
             reducer.pause()
+
+    def finish_pending(self) -> None:
+        """End an accumulation without another backward."""
+        self.awaited.clear()
+        self._residency.reshard_idle()
+        if self.reducer.pending:
+            self.reducer.synchronise()
 
     def recover(self) -> None:
         """Clean up if the last backward failed. Call only when none of ours is running."""

@@ -104,7 +104,7 @@ class HSDPScheduler:
             _note_place(runtime.new_call(unit, False))
             raise
         # After `layer(x.to(layer.weight.dtype))` in a loop, not all layers may stay unsharded.
-        self._end_borrowing()
+        self.end_borrowing()
         undo: list[Callable[[], None]] = []
         runtime.stack.append(undo)
         runtime.running.append(call)
@@ -196,14 +196,40 @@ class HSDPScheduler:
         hide = self._show(call, show, False)
         if runtime.stack:
             self._hide_borrowed = hide
-            runtime.stack[-1].append(self._end_borrowing)
+            runtime.stack[-1].append(self.end_borrowing)
         else:
             runtime.backward.open(call, hide)
 
-    def _end_borrowing(self) -> None:
+    def end_borrowing(self) -> None:
         hide, self._hide_borrowed = self._hide_borrowed, None
         if hide is not None:
             hide()
+
+    @torch.compiler.disable
+    def unshard(self, show: Show) -> None:
+        """Show the weights until the unit's next call, the end of a backward, or `reshard`."""
+        runtime, unit = self.runtime, self.unit
+        if runtime.residency.is_held(unit) or not unit.params:
+            return
+        if runtime.stack or autograd.in_backward():
+            return self.borrow(show)
+        runtime.catch_up()
+        mode = runtime.coordinator.mode
+        runtime.residency.revalidate(mode, mode.begin_forward(unit))
+        runtime.residency.unshard(unit, Phase.FORWARD)
+        mode.end_forward()
+        self._hide_borrowed = self._show(runtime.new_call(unit, True), show, False)
+        runtime.backward.at_end[unit] = self.end_borrowing
+
+    def reshard(self) -> None:
+        """Free the weights, unless a call is using them."""
+        self.end_borrowing()
+        if not self.runtime.residency.is_held(self.unit):
+            self.runtime.residency.reshard(self.unit)
+
+    def set_reshards_after_forward(self, flag: bool) -> None:
+        self.unit.policy.reshards_after_forward, residency = flag, self.runtime.residency
+        residency.allow_eviction(self.unit) if flag else residency.evictable.pop(self.unit, None)
 
     @internal()
     def unfreeze(self, param: ShardedParam, weight: torch.Tensor) -> None:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import Traffic
 from ..options import Options, Policy
+from ..params.adopted import AdoptedParam
 from ..params.format import compute_dtype
 from ..params.gradients import Gradients
 from ..params.group import ParamGroup, runs_of_alike
@@ -56,7 +57,10 @@ class Unit:
         self.gradients = Gradients(self.params, self.groups, policy, self.traffic)
         self.regroup()
         for group in self.groups:
-            group.shard.flatten(pool)
+            if any(isinstance(param, AdoptedParam) for param in group.params):
+                group.shard.read(pool)  # it moves them into one tensor unless the program has aliases
+            else:
+                group.shard.flatten(pool)
         self.is_parallel = any(param.parallel_spec for param in self.params)
         self.is_encoded = any(group.is_encoded for group in self.groups)
         #: The `PostBackwardFunction` nodes of its calls that some graph still holds, oldest first.

@@ -100,6 +100,8 @@ class Origin:
         self.number = 0, 0
         #: A parameter shares it with those that travel with it.
         self.epoch = Epoch()
+        #: Its tensors are pickled as stock DTensors are, for a program that writes a file on each rank.
+        self.pickles_shard = False
         self._changed: Stamp = 0, 0
         self.derived: Origin = self
         self.gradient: Origin = self
@@ -107,6 +109,14 @@ class Origin:
             self.derived = Origin(name, topology, owner, Role.DERIVED)
             self.gradient = Origin(name, topology, owner, Role.GRADIENT)
             self.gradient.derived = self.derived
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
+        """torch's asynchronous checkpoints copy a tensor's attributes."""
+        return self.derived
+
+    def __reduce__(self) -> Any:
+        """An unsharded weight shares its parameter's attributes, and may be pickled."""
+        return type(None), ()
 
     def rename(self, name: str) -> None:
         self.name = self.gradient.name = self.derived.name = name

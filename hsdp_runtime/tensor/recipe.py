@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from ..compat.tensors import local_of
 from .origin import Origin, Stamp
@@ -26,6 +27,9 @@ class Recipe(NamedTuple):
     stamps: tuple[tuple[Origin, Stamp], ...]
     make: Callable[[Fetch], Tensor]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """It does not hold for the copy of its tensor."""
+
     @property
     def holds(self) -> bool:
         return all(origin.stamp == stamp for origin, stamp in self.stamps)
@@ -33,7 +37,8 @@ class Recipe(NamedTuple):
 
 def recipe_of(tensor: Any) -> Recipe | None:
     """None for a tensor that is not ours, or that cannot be made from today's parameters and gradients."""
-    origin: Origin | None = getattr(tensor, "origin", None)
+    # An unsharded weight has its parameter's attributes, and so an origin too.
+    origin: Origin | None = getattr(tensor, "origin", None) if isinstance(tensor, DTensor) else None
     if origin is None:
         return None
     if tensor.recipe is not None:

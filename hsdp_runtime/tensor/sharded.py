@@ -30,9 +30,9 @@ REGULAR: set[type] = set()
 class ShardedTensor(DTensor):
     """It has the strides that the whole tensor would have. Parameters and gradients are contiguous."""
 
-    __slots__ = ("origin", "recipe")
+    # It adds no slots, so that a stock DTensor can become one by changing its class.
     origin: Origin
-    recipe: Recipe | None
+    recipe: Recipe | None = None
     #: Runs an operator, and reads a tensor whole. dispatch.py sets them, since it makes tensors of this type.
     run: ClassVar[Callable[..., Any]]
     read: ClassVar[Callable[..., Tensor]]
@@ -200,6 +200,8 @@ class ShardedTensor(DTensor):
 
         It lies on the host, since `torch.save` keeps all tensors until it has seen the last.
         """
+        if self.origin.pickles_shard and not isinstance(self, LazyView | OwnTensor):
+            return _as_stock(self).__reduce_ex__(protocol)
         if self.device_mesh.size() > 1:
             refuse_saving(self.origin.name)
         whole = ShardedTensor.read(self, "Pickling").to("cpu", copy=True).requires_grad_(self.requires_grad)
@@ -207,6 +209,13 @@ class ShardedTensor(DTensor):
         return (torch.nn.Parameter(whole, self.requires_grad) if is_parameter else whole).__reduce_ex__(
             protocol
         )
+
+
+def _as_stock(tensor: ShardedTensor) -> DTensor:
+    """A file gets all the memory that a view lies in, so this copies unless that would fill a device."""
+    local = local_of(tensor)
+    local = local.clone() if local.is_cpu or local.nbytes < 2**20 else local
+    return tensors.make_dtensor(local, spec_of(tensor))
 
 
 def _send_to_another_process(tensor: ShardedTensor) -> Any:
@@ -263,8 +272,6 @@ def check_owner(tensor: Tensor, user: ShardedTensor) -> None:
 
 
 def _register(kind: type[ShardedTensor]) -> None:
-    # torch's asynchronous checkpoints copy the slots that a tensor's class lists, and not those of its bases.
-    kind.__slots__ = (*DTensor.__slots__,)  # type: ignore[assignment]
     allow_in_foreach(kind)
     ForkingPickler.register(kind, _send_to_another_process)
     REGULAR.add(kind)
