@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache, partial, update_wrapper, wraps
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 from ..compat.modules import COMPILED_CALL
 from ..errors import HSDPError
 from ..huggingface.overriding import overriding
-from ..model.heads import WeakModule
 from .logits import HeadCall, LazyLogits
 
 
@@ -28,10 +28,59 @@ def find_language_models(module: nn.Module) -> list[nn.Module]:
 
 
 def chunk_losses(models: list[nn.Module], param_dtype: torch.dtype | None) -> None:
-    # PEFT calls a model's `forward` directly, so hooks would not run.
+    """PEFT calls a model's `forward` directly, where no hook runs, so this wraps the method itself."""
     for model in models:
-        if not isinstance(vars(model).get("forward"), _ChunkedForward):
-            vars(model)["forward"] = _ChunkedForward(model, param_dtype)
+        model.__class__ = _chunking_class(cast(type, type(model)), param_dtype)
+        # Libraries give a model a `forward` of its own, which calls the one that they found.
+        own = vars(model).get("forward")
+        if isinstance(own, MethodType) and own.__self__ is model:
+            vars(model)["forward"] = MethodType(_chunking(own.__func__, param_dtype), model)
+        elif own is not None:
+            vars(model)["forward"] = update_wrapper(partial(_run, model, param_dtype, own), own)
+
+
+@cache
+def _chunking_class(base: Any, param_dtype: torch.dtype | None) -> type[nn.Module]:
+    """It keeps the name of `base`, by which transformers looks a model's class up."""
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base.__name__, (base,), names | {"forward": _chunking(base.forward, param_dtype)})
+
+
+def _chunking(forward: Callable[..., Any], param_dtype: torch.dtype | None) -> Callable[..., Any]:
+    @wraps(forward)
+    def chunking(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return _run(self, param_dtype, MethodType(forward, self), *args, **kwargs)
+
+    return chunking
+
+
+def _run(
+    model: nn.Module,
+    param_dtype: torch.dtype | None,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    head = _head_to_put_off(model, forward, args, kwargs)
+    if head is None:
+        return forward(*args, **kwargs)
+    put_off = _PutOff(type(model).__name__, head, param_dtype)
+    try:
+        with overriding(head, **{COMPILED_CALL: put_off}):
+            return forward(*args, **kwargs)
+    finally:
+        for call in put_off.calls:
+            call.end_forward()
+
+
+@torch.compiler.disable
+def _head_to_put_off(model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """None unless this call trains on labels, or if a call around it has put the head off already."""
+    given = dict(zip(inspect.signature(forward).parameters if args else (), args, strict=False)) | kwargs
+    has_labels = given.get("labels") is not None or given.get("shift_labels") is not None
+    head = _head_of(model) if has_labels and torch.is_grad_enabled() else None
+    return None if head is None or isinstance(vars(head).get(COMPILED_CALL), _PutOff) else head
 
 
 def _head_of(model: Any) -> Any:
@@ -42,36 +91,6 @@ def _head_of(model: Any) -> Any:
 def _width_of(head: nn.Module) -> int:
     """How many logits a token gets. PEFT may have wrapped the linear layer."""
     return max(getattr(each, "out_features", 0) for each in head.modules())
-
-
-class _ChunkedForward:
-    """It takes the place of a model's `forward`, in the model's `__dict__`."""
-
-    def __init__(self, model: nn.Module, param_dtype: torch.dtype | None) -> None:
-        self._model, self._param_dtype = WeakModule(model), param_dtype
-        self._replaced: Callable[..., Any] | None = vars(model).get("forward")
-        self._names = list(inspect.signature(model.forward).parameters)
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """Trainers read the model's signature through this."""
-        model = self._model()
-        assert model is not None
-        return self._replaced or MethodType(type(model).forward, model)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model, given = self._model(), dict(zip(self._names, args, strict=False)) | kwargs
-        has_labels = given.get("labels") is not None or given.get("shift_labels") is not None
-        head = _head_of(model) if has_labels and torch.is_grad_enabled() else None
-        if head is None or isinstance(vars(head).get(COMPILED_CALL), _PutOff):  # a model may hold another
-            return self.__wrapped__(*args, **kwargs)
-        put_off = _PutOff(type(model).__name__, head, self._param_dtype)
-        try:
-            with overriding(head, **{COMPILED_CALL: put_off}):
-                return self.__wrapped__(*args, **kwargs)
-        finally:
-            for call in put_off.calls:
-                call.in_forward = False
 
 
 class _PutOff:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..compat.autograd import backward_id, number_of
@@ -38,18 +39,23 @@ class ChunkSum:
     def __init__(self, count: int) -> None:
         self._count = self._missing = count
         self._total: Tensor | None = None
+        self._dtype = torch.float32
 
-    def add(self, part: Tensor) -> Tensor | None:
+    def add(self, part: Tensor | None) -> Tensor | None:
         """Returns the sum once it is complete. `part` may be shared with others, so it is never written."""
         self._missing -= 1
-        if self._total is None:
-            self._total = part.to(widened(part.dtype), copy=True) if self._count > 2 else part
-        else:
-            self._total = self._total.add_(part) if self._count > 2 else self._total + part
-        if self._missing:
+        is_long = self._count > 2  # one addition rounds only once in any dtype
+        if part is not None and self._total is not None:
+            self._total = self._total.add_(part) if is_long else self._total + part
+        elif part is not None:
+            self._total, self._dtype = (
+                part.to(widened(part.dtype), copy=True) if is_long else part,
+                part.dtype,
+            )
+        if self._missing or self._total is None:
             return None
         total, self._total = self._total, None
-        return total.to(part.dtype)
+        return total.to(self._dtype)
 
 
 def sum_chunks_in_fp32(output: Tensor, first_node: int) -> None:
@@ -69,10 +75,9 @@ def sum_chunks_in_fp32(output: Tensor, first_node: int) -> None:
         sums[backward_id()] = list(map(ChunkSum, counts))
 
     def hold_back(index: int, position: int, grads: tuple[Tensor | None, ...], _: Any) -> Any:
-        grad = grads[position]
-        if grad is None or grad.element_size() > 2 or backward_id() not in sums:
+        if backward_id() not in sums:
             return None
-        return *grads[:position], sums[backward_id()][index].add(grad), *grads[position + 1 :]
+        return *grads[:position], sums[backward_id()][index].add(grads[position]), *grads[position + 1 :]
 
     if shared and output.grad_fn is not None:
         output.grad_fn.register_prehook(begin)

@@ -84,7 +84,7 @@ class _LogProbs(torch.autograd.Function):
                 None,
                 None,
             )
-        return ctx.softmax.differentiate(logits, grad)[1], None, None
+        return ctx.softmax.with_gradient(logits, grad)[1], None, None
 
 
 def _check(head: Any, hidden: Any, targets: Any, temperature: Any, ignore_index: Any) -> None:

@@ -36,13 +36,15 @@ class HeadCall:
     """A call of a head that was put off."""
 
     def __init__(self, model_name: str, head: nn.Module, compiled: Step | None, sample: Tensor) -> None:
-        device, self._width = sample.device, sample.shape[-1]
         self.model_name, self.head, self._compiled = model_name, head, compiled
+        self.dtype, self._width, kind = sample.dtype, sample.shape[-1], sample.device.type
+        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         #: The model's forward is still running. Only afterwards may the logits be computed whole.
         self.in_forward = True
-        self._writes = count_writes(head)
-        self._device = device.type
-        self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self._writes = 0
+
+    def end_forward(self) -> None:
+        self.in_forward, self._writes = False, count_writes(self.head)
 
     def run(self, steps: tuple[Step, ...], hidden: Tensor) -> Tensor:
         """Really call the head, which `head(hidden)` does not do while the model's forward runs."""
@@ -65,7 +67,7 @@ class HeadCall:
         stack = ExitStack()
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast(self._device, *self._autocast))
+        stack.enter_context(torch.autocast(*self._autocast))
         return stack
 
 
@@ -127,6 +129,13 @@ class LazyLogits(Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         _refuse_function()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        """Printing an output computes nothing, so one rank may do it alone."""
+        return f"LazyLogits(shape={list(self.shape)}, dtype={self.dtype})"
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().__reduce_ex__(protocol)
@@ -223,10 +232,13 @@ class LazyLogits(Tensor):
         if not (is_plain and input is self and self.ndim == 2 and target.shape == self.shape[:1]):
             return None
         module, head = self._call.head, partial(self._call.run, self._steps)
-        if reduction == "none":
-            return -token_log_probs(head, self._hidden, target, ignore_index=ignore_index)
-        loss = -summed_log_probs(head, module.parameters, self._hidden, target, ignore_index)
-        return loss if reduction == "sum" else loss / (target != ignore_index).sum()
+        # In fp16, gradients are in range only after the loss's scale, which comes with backward.
+        if reduction == "none" or self._call.dtype is torch.float16:
+            losses = -token_log_probs(head, self._hidden, target, ignore_index=ignore_index)
+            loss = losses if reduction == "none" else losses.sum()
+        else:
+            loss = -summed_log_probs(head, module.parameters, self._hidden, target, ignore_index)
+        return loss / (target != ignore_index).sum() if reduction == "mean" else loss
 
 
 #: Marks the place of the logits among a step's arguments.

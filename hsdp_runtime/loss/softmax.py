@@ -35,19 +35,23 @@ class Softmax:
     def log_probs(self, logits: Tensor) -> Tensor:
         """A column with the log-probability of each target."""
         parts = tiles(logits, self.targets)
-        return torch.cat([self._log_softmax(tile).gather(1, targets) for tile, targets in parts])
+        return torch.cat([self._scaled(tile).log_softmax(1).gather(1, targets) for tile, targets in parts])
 
-    def differentiate(self, logits: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    def with_gradient(self, logits: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
         """`log_probs`, and the logits' gradient if `upstream` is that of the log-probabilities."""
-        values, gradient = [], torch.empty_like(logits)
-        for tile, targets, factor, out in tiles(logits, self.targets, upstream / -self.temperature, gradient):
-            every = self._log_softmax(tile)
-            values.append(every.gather(1, targets))
-            # The derivative is the target's one-hot row less the probabilities.
-            torch.mul(every.exp_().scatter_(1, targets, values[-1].expm1()), factor, out=out)
-            del every
-        return torch.cat(values), gradient
+        # A target's probability may be too small for fp32. The likeliest token's never is, so start there.
+        largest, likeliest = logits.max(1, keepdim=True)
+        margins = self._scaled(logits.gather(1, self.targets)) - self._scaled(largest)
+        factors, gradient, peaks = upstream / -self.temperature, torch.empty_like(logits), []
+        for tile, columns, factor, out in tiles(logits, likeliest, factors, gradient):
+            probabilities = self._scaled(tile).softmax(1)
+            peaks.append(probabilities.gather(1, columns))
+            torch.mul(probabilities, factor, out=out)
+            del probabilities
+        values = margins + torch.cat(peaks).log()
+        # The derivative is the target's one-hot row less the probabilities.
+        return values, gradient.scatter_(1, self.targets, (values.expm1() * factors).to(gradient.dtype))
 
-    def _log_softmax(self, tile: Tensor) -> Tensor:
-        tile = tile.to(widened(tile.dtype))
-        return (tile if self.temperature == 1 else tile / self.temperature).log_softmax(1)
+    def _scaled(self, logits: Tensor) -> Tensor:
+        logits = logits.to(widened(logits.dtype))
+        return logits if self.temperature == 1 else logits / self.temperature

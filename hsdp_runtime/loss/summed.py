@@ -36,7 +36,7 @@ def summed_log_probs(
 def _with_early_gradients(
     head: Head, weights: Callable[[], Any], hidden: Tensor, targets: Tensor, ignored: Tensor
 ) -> Tensor | None:
-    """None if the first chunk shows that the gradients have to wait for backward."""
+    """None if the head uses some other tensor that has a gradient, which only backward can reach."""
     chunks = cut(hidden.detach(), targets, ignored)
     counted = ignored.logical_not().reshape(-1, 1)
     shares = counted.split([len(chunk.targets) for chunk in chunks])
@@ -51,11 +51,10 @@ def _with_early_gradients(
         if not values:
             trained = [weight for weight in weights() if weight.requires_grad]
             sums, totals = [ChunkSum(len(chunks)) for _ in trained], []
-            # In fp16, gradients are in range only after the loss's scale, which comes with backward.
-            if logits.dtype is torch.float16 or not _depends_only_on([rows, *trained], logits, first_node):
-                return None
+        if not _depends_only_on([rows, *trained], logits, first_node):
+            return None
         with torch.no_grad():
-            value, gradient = Softmax(chunk.targets).differentiate(logits, share.to(widened(logits.dtype)))
+            value, gradient = Softmax(chunk.targets).with_gradient(logits, share.to(widened(logits.dtype)))
         values.append(value)
         root = get_gradient_edge(logits)
         del logits
@@ -65,7 +64,7 @@ def _with_early_gradients(
         if of_hidden is not None:
             of_hidden[start : start + len(rows)] = of_rows
         start += len(rows)
-        totals = [part if part is None else each.add(part) for each, part in zip(sums, parts, strict=True)]
+        totals = [each.add(part) for each, part in zip(sums, parts, strict=True)]
         del parts
     total = torch.cat(values).where(counted, 0).sum()
     gradients = [of_hidden if of_hidden is None else of_hidden.view(hidden.shape), *totals]

@@ -66,3 +66,18 @@ def loss_and_gradients(t, model, loss_of=lambda model: model(**batch()).loss, **
     loss.backward()
     t.average(model)
     return loss.detach(), gradients(model)
+
+
+def with_own_head(model):
+    """Units as a large model gets them: the head has its own, together with a tied embedding."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    ends = [(embedding, head)] if head.weight is embedding.weight else [embedding, head]
+    return [
+        *ends,
+        *(each for each in model.modules() if type(each).__name__.endswith(("DecoderLayer", "2Block"))),
+    ]
+
+
+def llama(t, loss_of=lambda model: model(**batch()).loss, change=lambda model: model, tied=False, **options):
+    model = change(build(tie_word_embeddings=tied))
+    return loss_and_gradients(t, model, loss_of, **{"units": with_own_head(model)} | options)

@@ -5,30 +5,19 @@ import inspect
 import pickle
 import weakref
 from functools import partial
-from unittest.mock import patch
+from types import MethodType
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from language_models import MODELS, VOCAB, batch, build, loss_and_gradients
+from language_models import MODELS, VOCAB, batch, build, llama, loss_and_gradients, with_own_head
 from ranks import on_ranks
-from training import compare, full, make_mesh
+from training import compare, full, gradients, make_mesh
 
-from hsdp_runtime import Config, HSDPError, discovery, hsdp, stats, token_log_probs
-from hsdp_runtime.loss import chunks
+from hsdp_runtime import Config, HSDPError, hsdp, stats, token_log_probs
+from hsdp_runtime.loss import chunks, softmax
 from hsdp_runtime.loss.logits import LazyLogits
-
-
-def with_own_head(model):
-    """Units as a large model gets them: the head has its own, together with a tied embedding."""
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    ends = [(embedding, head)] if head.weight is embedding.weight else [embedding, head]
-    return [
-        *ends,
-        *(each for each in model.modules() if type(each).__name__.endswith(("DecoderLayer", "2Block"))),
-    ]
 
 
 @on_ranks(2, backend_timeout=30)
@@ -48,37 +37,6 @@ def test_architectures_have_their_own_loss_and_gradients():
             return {name: result}
 
         compare(loop, mesh, [3], atol=1e-5)
-
-
-def llama(t, loss_of=lambda model: model(**batch()).loss, change=lambda model: model, tied=False, **options):
-    model = change(build(tie_word_embeddings=tied))
-    return loss_and_gradients(t, model, loss_of, **{"units": with_own_head(model)} | options)
-
-
-def with_lora(**settings):
-    config = peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM", **settings)
-    return lambda model: peft.get_peft_model(model, config)
-
-
-def with_prompt(model):
-    return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
-
-
-@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings", "ignore:.*save_embedding_layers")
-@on_ranks(2, backend_timeout=30)
-def test_peft():
-    mesh = make_mesh()
-    for change in (
-        with_lora(target_modules=["q_proj"]),
-        with_lora(target_modules=["q_proj", "lm_head"]),
-        with_lora(target_modules=["lm_head"], use_dora=True),
-        with_lora(target_modules=["q_proj"], modules_to_save=["lm_head"]),
-        with_lora(target_modules=["q_proj"], trainable_token_indices=[4, 9]),
-        with_prompt,
-    ):
-        for tied in (False, True):
-            with patch.object(discovery, "_LARGE_NUMEL", 1000):  # the head is a unit, inside its adapter
-                compare(partial(llama, change=change, tied=tied, units="auto"), mesh, [3], atol=1e-5)
 
 
 def with_arguments(**more):
@@ -122,8 +80,9 @@ def test_a_rank_with_no_targets_adds_nothing():
     compare(partial(loop, loss_of=empty), mesh, [3], atol=1e-5)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("npu", marks=pytest.mark.slow)])
-def test_with_the_other_options(device):
+@pytest.mark.slow
+@on_ranks(2, backend_timeout=30)
+def test_with_the_other_options():
     def train(t, joined=False, tied=False, **options):
         model = build(tie_word_embeddings=tied, use_cache=False, attn_implementation="eager")
         model = t.shard(model, chunk_loss=True, **{"units": with_own_head(model)} | options)
@@ -136,16 +95,23 @@ def test_with_the_other_options(device):
 
         return t.fit(model, backward, steps=2)
 
-    @on_ranks(2, backend_timeout=30, device=device)
-    def check():
-        mesh = make_mesh()
-        compare(train, mesh, atol=1e-5)
-        compare(partial(train, joined=True, tied=True), mesh, atol=1e-5)
-        for options in ({"activation_checkpoint": "full"}, {"units": ()}, {"cpu_offload": True}):
-            compare(partial(train, **options), mesh, [3], atol=1e-5)
-        compare(train, make_mesh(2, 1), [3], atol=1e-5, shard_over_replicas=True)
+    mesh = make_mesh()
+    compare(train, mesh, atol=1e-5)
+    compare(partial(train, joined=True, tied=True), mesh, atol=1e-5)
+    for options in ({"activation_checkpoint": "full"}, {"activation_checkpoint": "selective"}, {"units": ()}):
+        compare(partial(train, **options), mesh, [3], atol=1e-5)
+    compare(train, make_mesh(2, 1), [3], atol=1e-5, shard_over_replicas=True)
 
-    check()
+
+@on_ranks(2, backend_timeout=60, device="npu")
+def test_on_the_virtual_npu():
+    def loop(t, **options):
+        model = build("Gemma2ForCausalLM", num_hidden_layers=0, use_cache=False)
+        return loss_and_gradients(t, model, units=with_own_head(model), **options)
+
+    softmax._TILE = 2**25
+    for offload in (False, True):
+        compare(partial(loop, cpu_offload=offload), make_mesh(), [3], atol=1e-5)
 
 
 @on_ranks(2, backend_timeout=30)
@@ -195,8 +161,8 @@ def test_logits_are_computed_when_they_are_read():
         return output.loss + output.logits.float().logsumexp(-1).mean()
 
     mesh = make_mesh()
-    for tied in (False, True):
-        compare(partial(llama, loss_of=with_z_loss, tied=tied), mesh, [3], atol=1e-5)
+    for options in ({}, {"tied": True}, {"units": "auto"}):
+        compare(partial(llama, loss_of=with_z_loss, **options), mesh, [3], atol=1e-5)
 
     model = hsdp(build("Gemma2ForCausalLM"), mesh, param_dtype=torch.bfloat16, chunk_loss=True)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -216,6 +182,7 @@ def test_logits_are_computed_when_they_are_read():
 def test_logits_that_one_rank_reads_alone_raise():
     model = hsdp(build(), make_mesh(), chunk_loss=True)
     output = model(**batch())
+    assert dist.get_rank() or f"shape=[2, 2, {VOCAB}]" in f"{output} {output.logits}"
     with pytest.raises(HSDPError, match="chunk_loss.*all ranks" if dist.get_rank() == 0 else None):
         output.logits.argmax() if dist.get_rank() == 0 else output.loss.backward()
 
@@ -262,6 +229,39 @@ def test_the_model_is_otherwise_unchanged():
     torch.testing.assert_close(output.loss, plain(ids, labels=ids).loss)
 
 
+@on_ranks(1)
+def test_a_forward_that_a_library_has_replaced():
+    for as_method in (True, False):
+        model = build()
+        found = model.forward
+        model.forward = (
+            MethodType(lambda self, found=found, **given: found(**given), model)
+            if as_method
+            else partial(found)
+        )
+        assert type(hsdp(model, chunk_loss=True)(**batch(length=6)).logits) is LazyLogits
+        assert inspect.ismethod(model.forward) == as_method
+
+
+@on_ranks(2, backend_timeout=30)
+def test_an_image_in_fp32_before_a_head_in_bf16():
+    def run(chunk_loss):
+        model = build("Qwen3VLForConditionalGeneration", image_token_id=VOCAB - 1, vision_start_token_id=2)
+        hsdp(
+            model, make_mesh(), units=with_own_head(model), param_dtype=torch.bfloat16, chunk_loss=chunk_loss
+        )
+        ids = torch.tensor([[2, VOCAB - 1, *range(3, 8 + 4 * dist.get_rank())]])
+        image = {"pixel_values": torch.rand(4, 96), "image_grid_thw": torch.tensor([[1, 2, 2]])}
+        loss = model(input_ids=ids, labels=ids, mm_token_type_ids=(ids == VOCAB - 1).int(), **image).loss
+        loss.backward()
+        return loss.detach(), gradients(model)
+
+    (loss, grads), (expected_loss, expected) = run(True), run(False)
+    torch.testing.assert_close(loss, expected_loss, atol=0.01, rtol=0)
+    for name in ("lm_head.weight", "model.visual.merger.linear_fc2.weight"):
+        assert (grads[name] - expected[name]).norm() < 0.05 * expected[name].norm()
+
+
 @pytest.mark.slow
 @on_ranks(2, backend_timeout=60)
 def test_a_compiled_model():
@@ -279,6 +279,7 @@ def test_memory_stays_far_below_the_logits_and_the_host_never_waits():
     from virtual_npu.timeline import state, watch
 
     state.compute_up_to, chunks.MOST_TOKENS, (tokens, vocabulary) = 0, 4096, (16384, 50000)
+    softmax._TILE = 2**25
     model = build(vocab_size=vocabulary, num_hidden_layers=0, use_cache=False)
     hsdp(model, make_mesh(), param_dtype=torch.bfloat16, chunk_loss=True)
     ids = torch.zeros(1, tokens, dtype=torch.long, device="npu")

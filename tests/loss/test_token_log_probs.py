@@ -11,6 +11,7 @@ from torch import nn
 from training import WIDTH, Net, compare, data, make_mesh
 
 from hsdp_runtime import HSDPError, hsdp, stats, token_log_probs
+from hsdp_runtime.loss.softmax import Softmax
 
 VOCAB = 13
 
@@ -52,6 +53,14 @@ def test_another_ignore_index_and_narrow_targets():
     with torch.no_grad():
         values = token_log_probs(head, hidden, targets.to(torch.uint8), ignore_index=2)
     torch.testing.assert_close(values, whole(head, hidden, targets, ignore_index=2))
+
+
+def test_targets_whose_probability_is_too_small_for_fp32():
+    logits = torch.tensor([[0, -300, -torch.inf], [500, 0, 1]], requires_grad=True)
+    softmax, upstream = Softmax(torch.tensor([[1], [2]]), 0.5), torch.tensor([[2.0], [-1.0]])
+    expected = (logits * 2).log_softmax(1).gather(1, softmax.targets)
+    (gradient,) = torch.autograd.grad(expected, logits, upstream)
+    torch.testing.assert_close(softmax.with_gradient(logits.detach(), upstream), (expected, gradient))
 
 
 def test_backward_repeats_the_dropout_of_a_head():
@@ -132,16 +141,17 @@ def uneven_training(kind, inside, in_root=False, joined=False):
     return loop
 
 
+@pytest.mark.parametrize(
+    "kind", [pytest.param(each, marks=[] if each == "two units" else pytest.mark.slow) for each in HEADS]
+)
 @on_ranks(2, backend_timeout=30)
-def test_ranks_with_different_numbers_of_tokens_train_as_unsharded():
+def test_ranks_with_different_numbers_of_tokens_train_as_unsharded(kind):
     mesh = make_mesh()
-    for kind in HEADS:
-        for inside in (False, True):
-            compare(uneven_training(kind, inside), mesh, [3])
-            compare(uneven_training(kind, inside, in_root=True), mesh, [3])
-        compare(uneven_training(kind, False, joined=True), mesh, [3])
-        compare(uneven_training(kind, False), mesh, [3], atol=0.01, param_dtype=torch.bfloat16)
-    compare(uneven_training("two units", False), mesh, [1, 2])
+    for inside in (False, True):
+        compare(uneven_training(kind, inside), mesh, [1, 3] if inside else [2, 3])
+        compare(uneven_training(kind, inside, in_root=True), mesh, [3])
+    compare(uneven_training(kind, False, joined=True), mesh, [3])
+    compare(uneven_training(kind, False), mesh, [3], atol=0.01, param_dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize("device", ["cpu", "npu"])
