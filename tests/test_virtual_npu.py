@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from ranks import on_ranks, run_ranks
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from training import Net, Trainer, make_mesh
-from virtual_npu.timeline import pinned_bytes, watch
+from virtual_npu.timeline import pinned_bytes, state, watch
 from virtual_npu.watching import DeviceError, Race
 
 on_one_npu = on_ranks(1, device="npu")
@@ -87,6 +87,27 @@ def test_models_train_as_on_the_host():
     model.lstm, model.gru = torch.nn.LSTM(4, 4), torch.nn.GRU(4, 4)
     model.gru.bias_hh_l0 = model.gru.bias_ih_l0
     torch.testing.assert_close(train(copy.deepcopy(model), "npu"), train(model, "cpu"))
+
+
+@on_one_npu
+def test_a_complex_product_has_the_hosts_gradient():
+    def gradient(device):
+        pairs = torch.arange(8.0, device=device).view(4, 2).requires_grad_()
+        turns = torch.polar(torch.ones(4), torch.arange(4.0)).to(device)
+        (torch.view_as_complex(pairs) * turns).conj().imag.square().sum().backward()
+        return pairs.grad.cpu()
+
+    torch.testing.assert_close(gradient("npu"), gradient("cpu"))
+
+
+@on_two_npus
+def test_fsdp2_offloads_and_its_collectives_are_counted_as_its_own():
+    layer = fully_shard(torch.nn.Linear(2, 2), offload_policy=CPUOffloadPolicy())
+    state.issuers.clear()
+    layer(ones(3, 2)).sum().backward()
+    dist.all_reduce(ones(1))
+    assert layer.bias.grad.to_local().tolist() == [3]
+    assert state.issuers == {"FSDP2": 2, __name__: 1}
 
 
 @on_one_npu
