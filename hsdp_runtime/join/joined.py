@@ -3,38 +3,31 @@
 Each rank states its need on the host. All serve the one that comes earliest in a step, and the others state
 theirs again. Where a block goes as earlier ones went on all ranks, one exchange covers a whole run of
 collectives, and a rank that leaves that path serves the rest of the run before it asks for anything else.
-
-A rank that fails frees what it can, serves what it has already agreed to, and says so at the next exchange.
-All ranks then raise, having issued the same collectives.
 """
 
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from functools import partial
 from typing import Any
 from zlib import crc32
 
 import torch
 import torch.distributed as dist
 
-from ..compat.autograd import wait_for_backward_thread
-from ..errors import HSDPError, OutOfMemoryError
+from ..errors import HSDPError
 from ..host.channel import HostChannel, Turn
 from ..host.figures import Figures, greatest, unions
 from ..host.position import at_program_line
-from ..host.report import rank_list
 from ..params.gradients import Trainable
 from ..scheduler.coordinator import Coordinator, Lockstep, Named, coordinator_of
 from ..scheduler.runtime import Runtime
-from ..scheduler.scheduler import PLACE, HSDPScheduler, Registry
-from ..scheduler.step import State
+from ..scheduler.scheduler import HSDPScheduler, Registry
 from ..scheduler.unit import UNIT_ID_BITS
 from ..tensor.origin import Origin
 from . import memory
 from .forecast import Collective, Forecast, UnitOrder
+from .recovery import Recovery, raised_on
 
 
 class Need(IntEnum):
@@ -52,10 +45,7 @@ class Need(IntEnum):
 _PLACE_BITS = 20
 _REDUCES = 1 << UNIT_ID_BITS
 _NEED_SHIFT = UNIT_ID_BITS + 1 + _PLACE_BITS
-_MOST_RANKS_NAMED = 16
 _IN_JOIN = "inside join()"
-#: The attribute of an out-of-memory error that says what held the memory before any was freed.
-_REPORT = "hsdp_report"
 
 
 class Joined(Lockstep):
@@ -68,26 +58,17 @@ class Joined(Lockstep):
         #: The collectives that all ranks have agreed to issue next.
         self._run: deque[Collective] = deque()
         self._is_unanimous, self._left_run = True, False
-        #: What issues an agreed collective that an error has kept this rank from.
-        self._interrupted: Callable[[], None] | None = None
-        #: Makes the error that has ended this block on all ranks. An error that is kept here or in a local
-        #: variable would form a cycle with its traceback, whose frames hold the failed step's memory.
-        self._failure: Callable[[], HSDPError] | None = None
+        self._recovery = Recovery(channel, self.runtimes)
 
     def runtimes(self) -> list[Runtime]:
         return [model for model in self._models if isinstance(model, Runtime)]
-
-    @property
-    def _has_failed(self) -> bool:
-        return any(runtime.step.is_in(State.FAILED) for runtime in self.runtimes())
 
     def admit_gather(self, unit: Named, forward: bool, sync: bool) -> None:
         self._take(Collective(unit.id, None, forward, sync))
 
     def admit_prefetch(self, unit: Named, forward: bool, sync: bool) -> bool:
         wanted = Collective(unit.id, None, forward, sync)
-        if self._interrupted is not None:
-            self._resume()
+        self._recovery.resume()
         if not self._run:
             return self._negotiate(Need.PREFETCH, wanted)[1] is not None
         is_next = self._run[0][:2] == wanted[:2]
@@ -134,7 +115,7 @@ class Joined(Lockstep):
             )
 
     def note_interrupted(self, retry: Callable[[], None]) -> None:
-        self._interrupted = retry
+        self._recovery.interrupted = retry
 
     def note_zero_grad(self, name: str) -> None:
         raise HSDPError(
@@ -156,8 +137,7 @@ class Joined(Lockstep):
 
     def _serve_run(self, until: Collective | None = None) -> bool:
         """Returns whether the run has `until`, which is then next."""
-        if self._interrupted is not None:
-            self._resume()
+        self._recovery.resume()
         while self._run and (until is None or self._run[0][:2] != until[:2]):
             self._left_run = True
             self._forecast.note(self._run[0])
@@ -176,8 +156,8 @@ class Joined(Lockstep):
 
     def _negotiate(self, need: Need, wanted: Collective | None) -> tuple[tuple[int, int], Collective | None]:
         """One exchange. Returns the earliest and the latest need, and the collective that all issue next."""
-        if self._failure is not None:  # the program has caught it inside the block
-            raise self._failure()
+        if self._recovery.failure is not None:  # the program has caught it inside the block
+            raise self._recovery.failure()
         request, carries, sync, forward, room = need << _NEED_SHIFT, 0, True, False, 0
         if wanted is not None:
             room = self._require_room(wanted)
@@ -249,7 +229,7 @@ class Joined(Lockstep):
             scheduler.runtime.residency.serve(scheduler.unit)
         else:
             scheduler.runtime.reducer.scatter(scheduler.unit, collective.trainable, collective.sync)
-        if self._has_failed:
+        if self._recovery.has_failed:
             scheduler.runtime.reducer.fail()
 
     def settle(self, need: Need) -> None:
@@ -267,7 +247,7 @@ class Joined(Lockstep):
                     "Inside join(), this rank stepped, clipped, saved or called unsharded(), while another "
                     "has already left the block. Do these after the block, or equally often on every rank."
                 )
-        if self._has_failed:
+        if self._recovery.has_failed:
             problem = HSDPError(
                 "A call of the model or a backward failed inside join(), so the block's gradients were "
                 "discarded. Catch such errors outside the block."
@@ -301,8 +281,8 @@ class Joined(Lockstep):
         self._forecast.end_block(self._is_unanimous, bool(left_run))
         self._is_unanimous, self._left_run = True, False
         if spoiled:
-            self._discard()
-            raise problem or HSDPError(_raised_on(spoiled))
+            self._recovery.discard()
+            raise problem or HSDPError(raised_on(spoiled))
         try:
             self._finish(need, accumulated, due, set(going))
         except Exception as error:  # the others wait to hear how it went
@@ -332,7 +312,7 @@ class Joined(Lockstep):
                 stage()
             except torch.OutOfMemoryError as error:
                 errors.append(error)
-                self._let_go(error)
+                self._recovery.let_go(error)
                 self._serve_run()
                 stage()
 
@@ -347,98 +327,41 @@ class Joined(Lockstep):
             runtime.residency.reshard_idle(spared)
         self._negotiate(need, None)
 
-    # When a rank fails
-
     def fail(self, error: Exception) -> None:
         """End the block on all ranks after an error on this one. It raises if another error is due."""
         if self.channel.link.failure is not None:
             return
-        if self._failure is not None:
+        if self._recovery.failure is not None:
             for runtime in self.runtimes():
                 runtime.backward.recover()
-            self._discard()
+            self._recovery.discard()
             return
         try:
-            self._let_go(error)
+            self._recovery.let_go(error)
             self._serve_run()
         except Exception as second:
             self.channel.link.hang_up(f"Rank {dist.get_rank()} could not recover inside join(): {second}")
             raise
         self._negotiate(Need.FAIL, None)
         failure = self._hear_of_failures(error)
-        self._discard()
+        self._recovery.discard()
         if isinstance(error, torch.OutOfMemoryError):
             raise failure() from error
 
-    def _let_go(self, error: Exception) -> None:
-        """Free what this rank can, so that it has room to serve what it has agreed to."""
-        if isinstance(error, torch.OutOfMemoryError) and not hasattr(error, _REPORT):
-            place = getattr(error, PLACE, None) or self.channel.place()
-            where = f"in the {place}" if place else "outside the model's forward and backward"
-            held = memory.account([scheduler.unit for scheduler in self._schedulers.values()])
-            setattr(error, _REPORT, f"Rank {dist.get_rank()} ran out of memory {where}. It held {held}.")
-            for each in (error, error.__context__):  # their frames hold the activations
-                traceback.clear_frames(getattr(each, "__traceback__", None))
-        for runtime in self.runtimes():
-            wait_for_backward_thread(runtime.pool.accelerator.device)
-            runtime.backward.recover()
-            runtime.reducer.fail()
-            runtime.residency.reshard_idle()
-        self.channel.log.wait_for_orphans()
-
-    def _resume(self) -> None:
-        """Issue the collective that an error has kept this rank from, with no gradients of its own."""
-        retry, self._interrupted = self._interrupted, None
-        assert retry is not None
-        self._free_gradients()
-        retry()
-        self._free_gradients()
-
-    def _free_gradients(self) -> None:
-        for runtime in self.runtimes():
-            runtime.reducer.fail()
-
     def _hear_of_failures(self, error: Exception | None) -> Callable[[], HSDPError]:
-        """All ranks call this together. `error` is None if this one has not failed.
-
-        The new error quotes the original, by whose words Accelerate decides to retry with a smaller batch.
-        """
-        own = getattr(error, _REPORT, "")
-        mine = [(not own, dist.get_rank(), own, f"{type(error).__name__}: {error}")] if error else []
-        failures = self.channel.reduce(_IN_JOIN, mine, _first_few)
-        ranks = [rank for _, rank, _, _ in failures]
-        _, _, report, cause = mine[0] if own else failures[0]
-        self._failure = partial(HSDPError, f"{_raised_on(ranks)} {cause}")
-        if report:
-            also = f" Ranks {rank_list(ranks)} failed." if len(ranks) > 1 else ""
-            remedy = "The block's gradients were discarded. Call zero_grad(), and skip or split the batch."
-            self._failure = partial(OutOfMemoryError, f"{report}{also} {remedy} {cause}")
         self._forecast.end_block(False, False)
         self._is_unanimous, self._left_run = True, False
-        return self._failure
-
-    def _discard(self) -> None:
-        for runtime in self.runtimes():
-            runtime.reducer.start_afresh()
-            runtime.residency.reshard_idle()
+        return self._recovery.hear_of_failures(error)
 
     def begin_block(self, outer: Lockstep) -> None:
-        self._failure = None
+        self._recovery.failure = None
         for runtime in self.runtimes():
             runtime.catch_up()
-            runtime.residency.revalidate(outer, "entering join()", only_node_copies=True)
+            runtime.residency.revalidate(outer, "entering join()", all_ranks_come=True)
 
 
 def _summaries(ours: list[Any], theirs: list[Any]) -> list[Any]:
     return [unions(ours[0], theirs[0]), greatest(ours[1], theirs[1])]
-
-
-def _first_few(ours: list[Any], theirs: list[Any]) -> list[Any]:
-    return sorted(map(tuple, ours + theirs))[:_MOST_RANKS_NAMED]
-
-
-def _raised_on(ranks: list[int]) -> str:
-    return f"Ranks {rank_list(ranks)} raised an error inside join(); its gradients were discarded."
 
 
 @contextmanager

@@ -153,19 +153,21 @@ class ResidencyManager:
         self.ahead = []
         self._finish_first_hops()
 
-    def revalidate(self, mode: Lockstep, doing: str, only_node_copies: bool = False) -> None:
+    def revalidate(self, mode: Lockstep, doing: str, all_ranks_come: bool = False) -> None:
         """Raise the epoch of each shard that any rank may have written through its local tensor."""
-        units = self._two_hops if only_node_copies else self._resident | self._two_hops
+        units = self._resident | self._two_hops
         copied = {
             (unit.id, index): (unit, group)
             for unit in units
-            for index, group in unit.weights.copied_groups(only_node_copies)
+            for index, group in unit.weights.copied_groups(
+                all_ranks_come and bool(unit.weights.full_precision)
+            )
         }
         if not copied:
             return
         doubts = [key for key, (_, group) in copied.items() if group.shard.is_in_doubt]
         # Level 1 does not communicate inside `no_sync()`, so ranks may differ in their micro-batch counts.
-        is_silent = not (self._step.sync or only_node_copies) and bool(self._step.placeholders.params)
+        is_silent = not (self._step.sync or all_ranks_come) and bool(self._step.placeholders.params)
         is_silent &= mode.finishes_gradients and not any(unit.policy.reduces_each_backward for unit in units)
         shared = None if is_silent else mode.share_doubts(doubts, doing)
         for key in doubts if shared is None else copied.keys() & shared:

@@ -79,3 +79,20 @@ def test_ranks_agree_on_kept_views_after_one_ran_no_forward():
         return t.fit(model, backward)
 
     compare(loop, make_mesh())
+
+
+@pytest.mark.parametrize("level", [1, 2])
+@on_ranks(2)
+def test_weights_stay_gathered_between_blocks_until_any_rank_writes_its_shard(level):
+    model = hsdp(Net(), make_mesh(), level)
+
+    def block():
+        with model.no_sync(), model.join():
+            loss_of(output := model(data(0))).backward()
+        return output.detach()
+
+    before = block()
+    assert torch.equal(block(), before) and stats(model).units["layers.1"].gathers == 1
+    if dist.get_rank() == 0:
+        model.layers[1].shrink.bias.to_local().detach().add_(1)
+    assert not torch.allclose(block(), before)
