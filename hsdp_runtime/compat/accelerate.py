@@ -1,10 +1,10 @@
-"""Notices when a plain `Accelerator` is about to mishandle a sharded model.
+"""Notices when a plain `Accelerator`, or transformers, is about to mishandle a sharded model.
 
-Accelerate offers no hook for that, so these look at who is calling. Neither imports it.
+They offer no hook for that, so these look at who is calling, and import neither.
 """
 
-import inspect
 import sys
+import traceback
 from typing import Any
 
 from ..errors import HSDPError
@@ -26,10 +26,23 @@ class RefusesPreparation:
 
 def refuse_saving(name: str) -> None:
     """Raise inside Accelerate's `save`, which writes on the main process alone."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("accelerate.utils.other", "save"):
-            raise HSDPError(
-                f"Accelerate would save only this rank's shard of '{name}'. {_REMEDY} "
-                "Then call its save_state() or save_model() on all ranks."
-            )
+    if _is_inside("accelerate.utils.other", "save"):
+        raise HSDPError(
+            f"Accelerate would save only this rank's shard of '{name}'. {_REMEDY} "
+            "Then call its save_state() or save_model() on all ranks."
+        )
+
+
+def refuse_dequantising(name: str) -> None:
+    """Raise inside transformers' `dequantize()`, before it has replaced a layer."""
+    if _is_inside("transformers.integrations.bitsandbytes", "dequantize_bnb_weight"):
+        raise HSDPError(
+            f"dequantize() would replace the layer of '{name}' with one that is not sharded. Call "
+            "hsdp_runtime.save_pretrained(model, folder) on all ranks, open that with from_pretrained(), and "
+            "dequantise it there."
+        )
+
+
+def _is_inside(module: str, function: str) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any((each.f_globals.get("__name__"), each.f_code.co_name) == (module, function) for each in frames)

@@ -3,15 +3,20 @@
 import copy
 import sys
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..comm.mesh import Topology
+from ..compat.accelerate import refuse_dequantising
 from ..compat.subclasses import plain_functions
+from ..compat.tensors import get_data
 from ..tensor.operators import mapped
+from ..tensor.sharded import with_parameter_class
 from .encoding import Encoding
+from .param import LINK, find_sharded
 from .unsharded import UnshardedParameter
 
 # Room for the settings that bitsandbytes keeps as JSON, whose length differs between ranks.
@@ -86,6 +91,10 @@ class FourBit(Encoding):
 
     def adopt(self, module: Any) -> None:
         module.quant_state = self.state
+        module.__class__ = _layer_class(type(module))
+        sharded = find_sharded(module.weight)
+        assert sharded is not None
+        sharded.own_class, sharded.param.__class__ = _Shard, with_parameter_class(_Shard)
         # On some CPUs, evaluation would repack the weight in place, into another shape.
         module.support_avx512bf16_for_cpu = False
         # transformers replaces GPT-2's layers too, whose checkpoints hold the weight the other way round.
@@ -112,12 +121,53 @@ class FourBit(Encoding):
         vars(self.state).update(vars(_functions().QuantState.from_dict(values, self._device)))
 
 
+class _Shard(torch.nn.Parameter):
+    """The parameter between calls. It too has bitsandbytes' name, so PEFT can read it to merge an adapter."""
+
+    @property
+    def quant_state(self) -> Any:
+        refuse_dequantising(self.__dict__[LINK].name)
+        return self.__dict__["quant_state"]
+
+
+_Shard.__name__ = "Params4bit"
+
+
+@cache
+def _layer_class(base: Any) -> Any:
+    """To merge an adapter, PEFT assigns the layer a new weight. This subclass copies that into the shard."""
+
+    def register_parameter(layer: Any, name: str, value: Any) -> None:
+        if name == "weight" and is_four_bit(value) and value.quant_state is not None:
+            _assign(layer.weight, value)
+        else:
+            base.register_parameter(layer, name, value)
+
+    members = {"register_parameter": register_parameter, "__module__": base.__module__}
+    return base if "register_parameter" in vars(base) else type(base.__name__, (base,), members)
+
+
+@torch.no_grad()
+def _assign(weight: Tensor, value: Any) -> None:
+    sharded = weight.__dict__[LINK].follow()
+    packed = value.data.to(sharded.topology.device)
+    sharded.param.copy_(packed)
+    sharded.encoding.load_extra_state(value.quant_state.as_dict(packed=True))
+    if weight is not sharded.param:  # inside `unsharded()`, whose bytes must fit the new scales too
+        get_data(weight).copy_(packed)
+    # PEFT has edited the old weight's attributes, to make the new one from them.
+    sharded.attributes.update(bnb_quantized=True)
+    sharded.attributes.pop("requires_grad", None)
+
+
 class Params4bit(UnshardedParameter):
     """The unsharded weight. It has the name of bitsandbytes' class, by which PEFT knows to dequantise it.
 
     bitsandbytes keeps a view of it for backward, but not through `save_for_backward`. A real view would keep
     every unit unsharded until then, so its views are `_DeferredView`s.
     """
+
+    quant_state = _Shard.quant_state
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
