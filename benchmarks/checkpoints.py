@@ -5,11 +5,16 @@
 The folder should be on the filesystem that real checkpoints go to. Prints one line of JSON, in seconds: for
 each call the median over the repeats of the slowest rank's time. With --growth, it times the same calls for
 200 and 2,000 small parameters, and prints how many times as long each takes for the larger model.
+
+With --export, it takes a Llama with as many layers and that width instead. It prints the size of a LoRA
+checkpoint beside its adapter, and the time and the growth of peak memory of `hsdp export`, in MiB.
 """
 
 import argparse
 import json
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,7 +26,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from hsdp_runtime import hsdp, load, save
+from hsdp_runtime import hsdp, init_weights, load, save, save_pretrained
 from hsdp_runtime.checkpoint.ranks import ModelRanks
 
 
@@ -61,6 +66,65 @@ def measure(folder: Path, width: int, layers: int, repeats: int) -> dict[str, An
     return {"ranks": ranks.size, "device": ranks.device.type, "mib": size, **report}
 
 
+#: Runs `hsdp export` in a new process, and prints its seconds and how many KiB its peak memory grew by.
+EXPORT = """
+import sys, time
+from transformers import LlamaForCausalLM
+import hsdp_runtime.checkpoint.command
+from hsdp_runtime.__main__ import main
+
+def peak():
+    return int(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1])
+
+before, start = peak(), time.perf_counter()
+main(["export", *sys.argv[1:]])
+print(time.perf_counter() - start, peak() - before)
+"""
+
+
+def measure_export(folder: Path, width: int, layers: int) -> dict[str, Any]:
+    from peft import LoraConfig, get_peft_model
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def build(adapt: Callable[[nn.Module], nn.Module]) -> nn.Module:
+        sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 64}
+        with torch.device("meta"):
+            model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes))
+        init_weights(model := hsdp(adapt(model)))
+        return model
+
+    def mib(path: Path) -> float:
+        return round(sum(file.stat().st_size for file in path.rglob("*") if file.is_file()) / 2**20, 1)
+
+    lora = build(lambda model: get_peft_model(model, LoraConfig(r=8, target_modules=["q_proj", "v_proj"])))
+    ranks, optimizer = ModelRanks(lora, "The benchmark"), torch.optim.AdamW(lora.parameters())
+    tokens = torch.ones(1, 2, dtype=torch.long, device=ranks.device)
+    lora(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as own:
+        path, report = Path(ranks.broadcast(own)), {}
+        for name in ("lora_whole", "lora_trainable_only"):
+            start = time.perf_counter()
+            save(path / name, lora, optimizer, trainable_only=name != "lora_whole")
+            report |= {
+                f"{name}_seconds": round(time.perf_counter() - start, 2),
+                f"{name}_mib": mib(path / name),
+            }
+        save_pretrained(lora, path / "adapter")
+        del lora, optimizer
+        save(path / "full", model := build(lambda model: model))
+        report |= {"adapter_mib": mib(path / "adapter"), "model_mib": mib(path / "full")}
+        report["largest_tensor_mib"] = max(param.nbytes for param in model.parameters()) >> 20
+        if ranks.is_coordinator:
+            printed = subprocess.check_output([sys.executable, "-c", EXPORT, path / "full", path / "export"])
+            seconds, kib = map(float, printed.split()[-2:])
+            report |= {"export_seconds": round(seconds, 1), "export_peak_growth_mib": round(kib / 1024)}
+        ranks.distinct(None)
+    return report
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -68,8 +132,11 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--growth", action="store_true")
+    parser.add_argument("--export", action="store_true")
     args = parser.parse_args()
-    if args.growth:
+    if args.export:
+        report = measure_export(args.folder, args.width, args.layers)
+    elif args.growth:
         small, large = (measure(args.folder, 8, layers, args.repeats) for layers in (100, 1000))
         calls = ("blocking", "stop", "background", "load", "dcp_save")
         report = {f"{name}_growth": round(large[name] / small[name], 1) for name in calls}

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -25,6 +26,7 @@ from hsdp_runtime import (
     save_pretrained,
     stats,
 )
+from hsdp_runtime.__main__ import main
 
 WIDTH = 64
 HOOK_CALLS = Counter()
@@ -312,6 +314,10 @@ def test_what_cannot_work_is_refused(base, tmp_path):
         hsdp(model)
     with pytest.raises(HSDPError, match=r"NF4Tensor, which safetensors cannot hold"):
         save_pretrained(hsdp(stack(base)), tmp_path)
+    save(tmp_path / "run", hsdp(stack(base)))
+    if dist.get_rank() == 0:
+        with pytest.raises(SystemExit):
+            main(["export", str(tmp_path / "run"), str(tmp_path / "out")])
 
 
 @pytest.mark.parametrize(
@@ -383,6 +389,69 @@ def test_qlora_with_transformers_and_peft(family, source, tmp_path, monkeypatch)
         trained = model(tokens).logits
         assert not torch.allclose(trained, whole(tokens).logits, atol=1e-3)
         assert_close(peft.PeftModel.from_pretrained(whole, tmp_path / "adapter")(tokens).logits, trained)
+
+    check()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "way", ["between_calls", *(pytest.param(each, marks=pytest.mark.slow) for each in ("unsharded", "copy"))]
+)
+def test_qlora_merges_saves_and_dequantises(way, tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+    import peft
+    from transformers import BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
+    LlamaForCausalLM(LlamaConfig(vocab_size=50, attention_bias=True, **sizes)).save_pretrained(
+        tmp_path / "base"
+    )
+    tokens = torch.arange(12).view(2, 6)
+
+    def build():
+        torch.manual_seed(0)
+        nested = way == "unsharded"
+        four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=nested)
+        base = LlamaForCausalLM.from_pretrained(tmp_path / "base", quantization_config=four_bits)
+        return peft.get_peft_model(
+            base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        )
+
+    def assert_alike(model, plain):
+        assert_close(model(tokens).logits, plain(tokens).logits)
+
+    @on_ranks(2)
+    def check():
+        plain, model = build(), hsdp(build(), shard_level=2 if way == "copy" else 3)
+        model = copy.deepcopy(model) if way == "copy" else model
+        save(tmp_path / "small", model, trainable_only=True)
+        (metadata,) = tmp_path.glob("small/*/.metadata")
+        assert way == "copy" or b"base_layer" not in metadata.read_bytes()
+        load(tmp_path / "small", hsdp(build()))
+        with model.unsharded(writeback=False) if way == "unsharded" else nullcontext():
+            for each in (model, plain):
+                each.merge_adapter()
+                each.unmerge_adapter()
+                each.merge_adapter()
+            assert_alike(model, plain)
+        for each in (model, plain):
+            each.unmerge_adapter()
+        assert_alike(model, plain)
+        with pytest.raises(HSDPError, match="other frozen weights"):
+            load(tmp_path / "small", model)
+
+        model, plain = model.merge_and_unload(), plain.merge_and_unload()
+        with pytest.raises(HSDPError, match=r"save_pretrained\(model, folder\).*dequantise it there"):
+            model.dequantize()
+        assert_alike(model, plain)
+        save_pretrained(model, tmp_path / "merged")
+        save(tmp_path / "whole", model)
+        if dist.get_rank() == 0:
+            main(["export", str(tmp_path / "whole"), str(tmp_path / "exported")])
+            plain.dequantize()
+            for folder in ("merged", "exported"):
+                assert_alike(LlamaForCausalLM.from_pretrained(tmp_path / folder).dequantize(), plain)
 
     check()
 

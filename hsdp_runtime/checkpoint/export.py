@@ -1,8 +1,9 @@
 """Exports unsharded weights: to rank 0's host memory, or to a folder that `from_pretrained` opens."""
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from ..compat.subclasses import is_wrapper
 from ..errors import HSDPError
 from ..huggingface import adapters, models
 from ..huggingface.beside_adapters import add_to_adapter_files, trained_beside_adapters
+from ..huggingface.overriding import overriding
 from ..huggingface.weight_files import WEIGHTS
-from ..model import EXPERTS_REMEDY, full_tensors, topologies_in, unshard
+from ..model import EXPERTS_REMEDY, as_parameter, full_tensors, topologies_in, unshard
 from ..recompute.huggingface import cache_as_given
 from .export_folder import JOINED, new_draft, part_name, publish
 from .export_stages import join_exports
@@ -37,12 +39,13 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def save_pretrained(
-    model: Model, folder: str | os.PathLike[str], *, group: PipelineGroup | None = None
+    model: Model, folder: str | os.PathLike[str], *, group: PipelineGroup | None = None, **options: Any
 ) -> None:
     """Write what `from_pretrained` opens: the adapters of a PEFT model, or else all weights.
 
     Call it on all ranks. Rank 0 writes, and all return when it is done. `group` joins the stages of a
     pipeline, for which `model` may be a list of this rank's modules. Each stage's first rank then writes.
+    `options` go to the model's own `save_pretrained`.
     """
     ranks = ModelRanks(model, "save_pretrained()", group)
     modules = [ModelTensors(module, "save_pretrained()") for module in ranks.modules]
@@ -52,6 +55,7 @@ def save_pretrained(
     with ranks.fail_together(), ExitStack() as stack:
         with ranks.fail_together():
             stages.require_unique()
+            models.check_saving_options(modules[0].model, options)
             target, name = Path(folder).expanduser(), None
             if ranks.is_coordinator:
                 # A write that fails must leave an earlier export as it was.
@@ -60,7 +64,7 @@ def save_pretrained(
         own = [part_name(ranks.stage, index) for index in range(len(modules))]
         with ranks.fail_together():
             for tensors, part in zip(modules, own, strict=True):
-                _export(tensors, draft / part)
+                _export(tensors, draft / part, options)
         parts = sorted(draft / part for stage in ranks.distinct(own) for part in stage)
         if ranks.is_coordinator:
             for part in parts:
@@ -71,16 +75,54 @@ def save_pretrained(
             publish(whole, target)
 
 
-def _export(tensors: ModelTensors, folder: Path) -> None:
-    trained = trained_beside_adapters(tensors.model)
+def _export(tensors: ModelTensors, folder: Path, options: dict[str, Any]) -> None:
+    trained_beside_adapters(tensors.model)  # it may refuse, and should before anything is gathered
     state = _collect(tensors, adapters.export_filter(tensors.model))
     # PEFT runs a prompt encoder to save its output. Only one rank saves, so all ranks unshard it first.
     with unshard(adapters.prompt_encoders(tensors.model)), tensors.ranks.fail_together():
         if tensors.is_first:
             _require_visible(folder.parent)
-            folder.mkdir()
-            _write(tensors.model, state, folder)
-            add_to_adapter_files(tensors.model, trained, state, folder)
+            write_files(tensors.model, state, folder, **options)
+
+
+@contextmanager
+def whole_on_first_rank(model: nn.Module, action: str, adapters_only: bool = False) -> Iterator[None]:
+    """Let other libraries save the model in their own way. All ranks enter the block, and fail together.
+
+    On the first rank, the `state_dict()` of the model and of its parts has whole weights on the host. On the
+    others, their `save_pretrained` methods do nothing.
+    """
+    tensors = ModelTensors(model, action)
+    tensors.is_first = tensors.ranks.is_coordinator  # libraries save on rank 0, wherever it lies in the mesh
+    is_wanted = adapters.export_filter(tensors.model) if adapters_only else lambda tensor: True
+    values = _gather(tensors, tensors.model.state_dict(keep_vars=True), is_wanted)
+    with (
+        unshard(adapters.prompt_encoders(tensors.model)),
+        tensors.ranks.fail_together(),
+        ExitStack() as stack,
+    ):
+        if tensors.is_first:
+            for entry in tensors:
+                for module, name in entry.places:
+                    hook = partial(_show_whole, name, entry.tensor, values.get(entry))
+                    stack.enter_context(module.register_state_dict_post_hook(hook))
+        else:
+            for module in (
+                each for each in tensors.model.modules() if hasattr(type(each), "save_pretrained")
+            ):
+                stack.enter_context(overriding(module, save_pretrained=lambda *args, **kwargs: None))
+        yield
+
+
+def _show_whole(
+    name: str, own: torch.Tensor, whole: torch.Tensor | None, _: Any, state: Any, prefix: str, metadata: Any
+) -> None:
+    # With `keep_vars=True` the caller asks for the parameter itself, as our own collectives do.
+    if prefix + name in state and as_parameter(state[prefix + name]) is not own:
+        if whole is None:
+            del state[prefix + name]
+        else:
+            state[prefix + name] = whole
 
 
 def _require_visible(folder: Path) -> None:
@@ -91,8 +133,24 @@ def _require_visible(folder: Path) -> None:
 @torch.no_grad()
 def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -> dict[str, Any]:
     state = tensors.model.state_dict(keep_vars=True)
-    entries = {key: tensors.entry_of(value) for key, value in state.items()}
-    wanted = dict.fromkeys(entry for entry in entries.values() if entry and is_wanted(entry.tensor))
+    values = _gather(tensors, state, is_wanted)
+    for key, entry in [(key, tensors.entry_of(value)) for key, value in state.items()]:
+        if entry in values:
+            state[key] = values[entry]
+        elif entry:
+            del state[key]
+        elif isinstance(state[key], torch.Tensor):  # extra state, or the work of a state-dict hook
+            state[key] = on_host(state[key])
+    return state if tensors.is_first else {}
+
+
+@torch.no_grad()
+def _gather(
+    tensors: ModelTensors, state: dict[str, Any], is_wanted: Callable[[torch.Tensor], bool]
+) -> dict[TensorEntry | None, torch.Tensor]:
+    """Whole copies on the first rank's host of the wanted parameters and buffers in `state`."""
+    entries = map(tensors.entry_of, state.values())
+    wanted = dict.fromkeys(entry for entry in entries if entry and is_wanted(entry.tensor))
     uninitialised = [entry.name for entry in wanted if entry.uninitialised]
     if uninitialised:
         raise HSDPError(
@@ -111,15 +169,7 @@ def _collect(tensors: ModelTensors, is_wanted: Callable[[torch.Tensor], bool]) -
         for param, full in sharded
         if tensors.is_first
     }
-    values |= {entry: entry.read() for entry in wanted if not entry.sharded}
-    for key, entry in entries.items():
-        if entry in values:
-            state[key] = values[entry]
-        elif entry:
-            del state[key]
-        elif isinstance(state[key], torch.Tensor):  # extra state, or the work of a state-dict hook
-            state[key] = on_host(state[key])
-    return state if tensors.is_first else {}
+    return values | {entry: entry.read() for entry in wanted if not entry.sharded}
 
 
 def _differing(tensors: ModelTensors, entries: Iterable[TensorEntry]) -> list[TensorEntry]:
@@ -140,7 +190,9 @@ def _differing(tensors: ModelTensors, entries: Iterable[TensorEntry]) -> list[Te
     return [suspects[index] for index in sorted(set().union(*tensors.ranks.distinct(mine)))]
 
 
-def _write(model: nn.Module, state: dict[str, Any], folder: Path) -> None:
+def write_files(model: nn.Module, state: dict[str, Any], folder: Path, **options: Any) -> None:
+    """Write the whole weights in `state` into a new folder, from this process alone."""
+    folder.mkdir()
     if not adapters.is_peft_model(model):
         for key in (key for key, value in state.items() if is_wrapper(value)):
             raise HSDPError(
@@ -153,7 +205,8 @@ def _write(model: nn.Module, state: dict[str, Any], folder: Path) -> None:
         or adapters.is_peft_model(model)
     ):
         with cache_as_given(model):
-            models.write(model, state, folder)
+            models.write(model, state, folder, options)
+        add_to_adapter_files(model, trained_beside_adapters(model), state, folder)
         return
     once: dict[int, str] = {}
     for key, value in state.items():

@@ -12,7 +12,7 @@ from pathlib import Path
 from .folder import sync
 from .locks import locked
 
-#: The draft's subfolder for the joined parts of several stages.
+#: The draft's subfolder for the whole model, such as the joined parts of several stages.
 JOINED = "joined"
 
 _DRAFT_PREFIX = ".partial-"
@@ -36,6 +36,14 @@ def new_draft(folder: Path, lock_seconds: float) -> Iterator[Path]:
                     shutil.rmtree(left)
         with tempfile.TemporaryDirectory(None, _DRAFT_PREFIX, folder) as draft:
             yield Path(draft)
+
+
+@contextmanager
+def drafted(folder: Path, lock_seconds: float) -> Iterator[Path]:
+    """For one process alone: a folder to make and fill. Its files move into `folder` when the block ends."""
+    with new_draft(folder, lock_seconds) as draft:
+        yield draft / JOINED
+        publish(draft / JOINED, folder)
 
 
 def publish(draft: Path, folder: Path) -> None:

@@ -28,10 +28,11 @@ def join_exports(parts: list[Path], folder: Path) -> None:
                 os.replace(file, target)
     for stem, files in weights.items():
         # transformers and diffusers read many files, so their weights need not pass through one rank.
-        (_index if is_whole_model else _concatenate)(files, stem)
+        (index_files if is_whole_model else _concatenate)(files, stem)
 
 
-def _index(files: list[Path], stem: Path) -> None:
+def index_files(files: list[Path], stem: Path) -> None:
+    """Make `files` the numbered shards of the weights `stem`, with an index."""
     places: dict[str, str] = {}
     size = sum(file.stat().st_size for file in files)
     for number, file in enumerate(files, 1):

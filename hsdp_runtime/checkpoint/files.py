@@ -24,7 +24,7 @@ _FILE_BYTES = 2**29
 
 
 def write_checkpoint(
-    root: Path, entries: list[Entry], ranks: ModelRanks, keep: int | None, lock_seconds: float
+    root: Path, entries: list[Entry], ranks: ModelRanks, keep: int | None, lock_seconds: float, version: int
 ) -> None:
     with ExitStack() as stack:
         with ranks.fail_together():
@@ -44,7 +44,7 @@ def write_checkpoint(
         with ranks.fail_together():
             if ranks.is_coordinator:
                 keep = int(keep or kept_before(root))
-                _merge_receipts(folder, ranks.size, keep)
+                _merge_receipts(folder, ranks.size, keep, version)
                 publish(folder, keep)
                 # Release the lock inside this block, so that no rank returns while it is held.
                 stack.close()
@@ -119,7 +119,7 @@ def _receipt_file(folder: Path, index: int) -> Path:
     return folder / f"__{index}.json"
 
 
-def _merge_receipts(folder: Path, rank_count: int, keep: int) -> None:
+def _merge_receipts(folder: Path, rank_count: int, keep: int, version: int) -> None:
     """Write the metadata and the manifest of what all ranks wrote."""
     tensors: dict[str, Any] = {}
     files: dict[str, Any] = {}
@@ -145,4 +145,4 @@ def _merge_receipts(folder: Path, rank_count: int, keep: int) -> None:
         raise HSDPError(f"Only some ranks hold their part of '{key}'. Pass the same objects on every rank.")
     dcp.write_metadata(folder, tensors, locations)
     files[dcp.METADATA_FILE] = checksums(folder / dcp.METADATA_FILE)
-    write_manifest(folder, dp_ranks, stages, files, keep)
+    write_manifest(folder, dp_ranks, stages, files, keep, version)

@@ -15,6 +15,8 @@ from .locks import locked
 from .manifest import MANIFEST, OUR_FILE, DamagedCheckpoint, recorded_keep, write_synced
 
 POINTER = "hsdp-latest"
+#: The subfolder of a trainer's checkpoint that `save()` writes.
+STATE_FOLDER = "hsdp"
 
 # Nothing is ever deleted from a folder with another name. In format 1, saves had no numbers.
 _OUR_FOLDER = re.compile(r"hsdp-(?:(?P<number>[0-9]{6,})-)?[0-9a-f]{16}")

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..errors import HSDPError
 
-FORMAT_VERSION = 2
+#: Format 3 leaves out frozen weights. A checkpoint that holds them all is format 2, which more releases read.
+FORMAT_VERSION, WHOLE_FORMAT = 3, 2
 MANIFEST = "manifest.json"
 #: Nothing is ever deleted or read that does not have one of these names.
 OUR_FILE = re.compile(r"__[\d_]+\.(distcp|json)|(\.metadata|manifest\.json)(\.tmp)?|hsdp-latest")
@@ -32,9 +33,14 @@ def write_synced(file: Path, text: str) -> None:
 
 
 def write_manifest(
-    folder: Path, dp_ranks: list[int], stages: list[int], files: dict[str, Any], keep: int = 1
+    folder: Path,
+    dp_ranks: list[int],
+    stages: list[int],
+    files: dict[str, Any],
+    keep: int = 1,
+    version: int = WHOLE_FORMAT,
 ) -> None:
-    fields = {"format_version": FORMAT_VERSION, "dp_ranks": dp_ranks, "stages": stages, "files": files}
+    fields = {"format_version": version, "dp_ranks": dp_ranks, "stages": stages, "files": files}
     fields["keep"] = keep
     # A folder that has a manifest counts as finished, so the file gets its name only when it is whole.
     draft = folder / f"{MANIFEST}.tmp"
@@ -99,7 +105,7 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
         name: {"bytes": entry["bytes"], "block_bytes": entry["bytes"], "sha256": [entry["sha256"]]}
         for name, entry in fields["files"].items()
     }
-    return {"dp_ranks": fields["seats"], "stages": [0] * len(fields["seats"]), "files": files}
+    return fields | {"dp_ranks": fields["seats"], "stages": [0] * len(fields["seats"]), "files": files}
 
 
 class Manifest:
@@ -107,6 +113,7 @@ class Manifest:
 
     def __init__(self, folder: Path) -> None:
         fields = _read_fields(folder / MANIFEST)
+        self.version: int = fields["format_version"]
         #: For each rank that saved, its data-parallel rank and its pipeline stage.
         self.dp_ranks: list[int] = fields["dp_ranks"]
         self.stages: list[int] = fields["stages"]

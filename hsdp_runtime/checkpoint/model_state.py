@@ -10,16 +10,22 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compat.dcp import EXTRA_STATE
-from ..compat.modules import buffer_table, transient_buffer_names
+from ..compat.modules import buffer_table, transient_buffer_names, without_compile_wrapper
 from ..errors import HSDPError
 from ..first_buffers import digest_of, first_digest, note_first_buffers
+from ..huggingface.description import Description, describe
 from ..huggingface.models import constructor_values, fill_plain_attributes
 from ..model import find_sharded, is_unsharded, uninitialised_tensors, weights_changed
+from ..recompute.huggingface import cache_as_given
+from .frozen import is_left_out, with_scales
 from .names import listed, name_clash, plain_name
 from .pieces import fingerprint, piece_of
 from .reader import Reader
 from .values import Node, encode, is_tensor
 from .writer import MODEL_KEY, Writer
+
+#: The fields of the model's structure that only `hsdp export` reads.
+DESCRIPTION, OPAQUE = "huggingface", "opaque"
 
 
 def _name_of(key: str) -> str:
@@ -58,24 +64,47 @@ class ModelState:
             for name in sorted(transient_buffer_names(module))
             if (digest := first_digest(module, name))
         }
-        self.names = list(dict(self._persistent))
+        self.values = dict(self._persistent)
+        self.names = list(self.values)
+        #: The frozen weights that `stage` has found the checkpoint to lack, and what it has in their place.
+        self.left_out: dict[str, Node] = {}
         #: The non-persistent buffers that `stage` has found to differ from the saved ones.
         self.left_alone: list[str] = []
 
-    def save(self, writer: Writer) -> None:
-        for name, value in self._persistent:
-            if id(value) in self._uninitialised:
-                raise HSDPError(f"'{name}' was built on the meta device and has no values to save yet.")
+    def _lacks_values(self, value: Any) -> bool:
+        return id(value) in self._uninitialised or (isinstance(value, nn.Parameter) and value.is_meta)
+
+    def require_values(self) -> None:
+        for name in (name for name, value in self._persistent if self._lacks_values(value)):
+            raise HSDPError(f"'{name}' was built on the meta device and has no values to save yet.")
+
+    def save(self, writer: Writer, left_out: Mapping[str, Node]) -> None:
+        self.require_values()
         with_values = [
             (name, buffer)
             for name, buffer in self._transient
             if not (buffer.is_meta or id(buffer) in self._uninitialised)
         ]
         structure: dict[str, Any] = {
-            part: {name: writer.encode(value, f"model.{name}") for name, value in _once_each(values).items()}
+            part: {
+                name: left_out.get(name) or writer.encode(value, f"model.{name}")
+                for name, value in _once_each(values).items()
+            }
             for part, values in (("state", self._persistent), ("transient", with_values))
         }
-        writer.add_structure(structure | {"first": self._first_digests}, MODEL_KEY)
+        structure |= {"first": self._first_digests, DESCRIPTION: self._description()}
+        # Packed bytes mean something without their class only if their scales are saved beside them.
+        structure[OPAQUE] = [
+            name
+            for name, param in self.params.items()
+            if (each := find_sharded(param)) and each.encoding.is_packed and not each.encoding.extra_state()
+        ]
+        writer.add_structure(structure, MODEL_KEY)
+
+    def _description(self) -> Description | None:
+        model = without_compile_wrapper(self._model[0])
+        with cache_as_given(model):
+            return describe(model)
 
     def stage(self, reader: Reader, all_names: Collection[str], device: torch.device) -> Callable[[], None]:
         """Check and read everything, and return the function that puts it into the model.
@@ -86,7 +115,8 @@ class ModelState:
         saved = ChainMap(*(each["state"] for each in stages))
         saved_transient = ChainMap(*(each["transient"] for each in stages))
         saved_first = ChainMap(*(each.get("first", {}) for each in stages))
-        if missing := [name for name in self.names if name not in saved]:
+        self.left_out = self._find_left_out(saved, reader.is_plain_dcp)
+        if missing := [name for name in self.names if name not in saved and name not in self.left_out]:
             raise HSDPError(f"The checkpoint is of a different model: it lacks {listed(missing)}.")
         if unknown := [name for name in saved if name not in all_names]:
             raise HSDPError(
@@ -112,9 +142,26 @@ class ModelState:
             for key, current in present.items():
                 name = plain_name(key)
                 is_free_form = name.endswith(EXTRA_STATE) or not isinstance(current, torch.Tensor)
-                state[key] = reader.decode(saved[name]) if is_free_form else read(name, saved[name], current)
+                if name in self.left_out:
+                    del state[key]
+                else:
+                    state[key] = (
+                        reader.decode(saved[name]) if is_free_form else read(name, saved[name], current)
+                    )
         transient = self._stage_transient(reader, saved_transient, saved_first)
         return lambda: self._apply(states, transient, device)
+
+    def _find_left_out(self, saved: Mapping[str, Node], is_plain_dcp: bool) -> dict[str, Node]:
+        left_out = {name: saved[name] for name in self.names if is_left_out(saved.get(name))}
+        if is_plain_dcp:  # torch's `ignore_frozen_params` leaves no trace
+            frozen = {name for name, param in self.params.items() if not param.requires_grad}
+            left_out = {name: None for name in with_scales(self.values, frozen) if name not in saved}
+        if empty := [name for name in left_out if self._lacks_values(self.values[name])]:
+            raise HSDPError(
+                f"The checkpoint leaves out the frozen {listed(empty)}, for which this model has no values "
+                "yet. First load the base model, as with load_pretrained()."
+            )
+        return left_out
 
     def _stage_transient(
         self, reader: Reader, saved: Mapping[str, Node], saved_first: Mapping[str, str]
@@ -167,7 +214,7 @@ class ModelState:
                         replaced[id(buffer)] = _filled(buffer, values[id(buffer)], device)
                     table[name] = replaced[id(buffer)]
         for module, state in zip(self._model, states, strict=True):
-            module.load_state_dict(state)
+            module.load_state_dict(state, strict=False) if self.left_out else module.load_state_dict(state)
         for sharded in filter(None, map(find_sharded, self.params.values())):
             sharded.uninitialised = False
         fill_plain_attributes(self._model)

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..comm.mesh import current_device
 from ..comm.pipeline import PipelineGroup, as_process_group
 from ..errors import HSDPError
-from ..host.channel import HostChannel, host_channel
+from ..host.channel import SHARING_DATA, HostChannel, host_channel
 from ..model import meet, topologies_in
 from .manifest import DamagedCheckpoint
 
@@ -104,6 +104,11 @@ class ModelRanks:
         with self._exchanging():
             return [value for value, _ in self._channel.distinct(data)]
 
+    def totals(self, numbers: dict[str, int]) -> dict[str, int]:
+        """For each key that any rank has, the sum of the ranks' numbers."""
+        with self._exchanging():
+            return self._channel.reduce(SHARING_DATA, numbers, _added)
+
     def broadcast(self, data: Any) -> Any:
         """The JSON-ready `data` that the coordinator passed."""
         return next(value for value in self.distinct([data] if self.is_coordinator else None) if value)[0]
@@ -136,12 +141,17 @@ class ModelRanks:
             raise (DamagedCheckpoint if is_damage else HSDPError)(text) from cause
 
 
+def _added(ours: dict[str, int], theirs: dict[str, int]) -> dict[str, int]:
+    return ours | {key: ours.get(key, 0) + number for key, number in theirs.items()}
+
+
 def _describe(error: BaseException) -> str:
     if isinstance(error, HSDPError):
         return str(error)
-    if isinstance(error.__context__, OSError):  # torch hides a full disk behind an error of its own
-        error = error.__context__
-    return f"{type(error).__name__}: {error}"
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(hidden := error.__context__, OSError):  # torch hides a full disk behind an error of its own
+        return f"{type(hidden).__name__}: {hidden}, which led to {text}"
+    return text
 
 
 def _connect(modules: list[nn.Module], rank: int) -> tuple[HostChannel, torch.device]:

@@ -15,12 +15,13 @@ from torch.optim import Optimizer
 from ..comm.pipeline import PipelineGroup
 from ..errors import HSDPError
 from ..model import require_final_gradients
-from . import background
+from . import background, frozen
 from .between_steps import require_between_steps
 from .claims import claim_path
 from .files import write_checkpoint
 from .folder import as_path, make_root
 from .locks import lock_timeout
+from .manifest import FORMAT_VERSION, WHOLE_FORMAT
 from .model_state import ModelState
 from .names import StageNames, listed
 from .optimizer_state import as_optimizers, save_optimizers, stage_optimizers
@@ -28,6 +29,7 @@ from .random_state import save_random_state, stage_random_state
 from .ranks import Model, ModelRanks, modules_of
 from .reader import Reader
 from .source import opened
+from .values import Node
 from .writer import EXTRA_KEY, Writer, copy_to_host, json_tensor
 
 
@@ -39,6 +41,7 @@ def save(
     *,
     wait: bool = True,
     keep: int | None = None,
+    trainable_only: bool = False,
     group: PipelineGroup | None = None,
 ) -> Future[None] | None:
     """Add a checkpoint to the folder `path`, atomically, and keep the latest `keep`. Call it on every rank.
@@ -46,43 +49,55 @@ def save(
     By default the path keeps as many as it did before, and a new path keeps one.
     A checkpoint has the model, the optimizer, and each rank's buffers, random state and `extra`. With
     `wait=False` this returns a future once the state is on the host, and another thread writes the files.
+    `trainable_only` leaves out frozen weights, which the model that loads must then have already.
     `group` joins the stages of a pipeline, for which `model` may be a list of this rank's modules.
     """
     action = f"save() to '{path}'"
     require_between_steps(nn.ModuleList(modules_of(model, action)))
     ranks = ModelRanks(model, action, group)
+    switches = {"wait": wait, "trainable_only": trainable_only}
     with ranks.fail_together():
         require_final_gradients(ranks.parameters(), "save()")
         background.raise_unreported_failure()
-        _check_options(wait, keep)
-        root, state = as_path(path), ModelState(ranks.modules)
+        _check_options(switches, keep)
+        root, state, optimizers = as_path(path), ModelState(ranks.modules), as_optimizers(optimizer)
+    stages = StageNames(ranks, state.names, state.params)
+    passed = ranks.distinct({name: bool(value) for name, value in switches.items()})
+    for name in (name for name in switches if passed[0][name] != passed[-1][name]):
+        raise HSDPError(f"{action} failed: Some ranks passed {name}=False and others did not.")
+    left_out = _leave_out_frozen(state, optimizers, ranks) if trainable_only else {}
+    with ranks.fail_together():
         writer = Writer(ranks, state.params)
-        state.save(writer)
-        save_optimizers(writer, as_optimizers(optimizer), state.params)
+        state.save(writer, left_out)
+        save_optimizers(writer, optimizers, state.params)
         save_random_state(writer, ranks.device)
         writer.add(json_tensor(writer.encode(extra, "extra")), EXTRA_KEY)
-    stages, waits = StageNames(ranks, state.names, state.params), ranks.distinct(bool(wait))
     with ranks.fail_together():
         writer.reduce_partials()
-        if len(waits) > 1:
-            raise HSDPError("Some ranks passed wait=False and others did not.")
         stages.require_unique()
         if ranks.is_coordinator:
             make_root(root)
             claim_path(root, ranks, state.params)
         entries = writer.entries() if wait else copy_to_host(writer.entries(), ranks.device)
-    seconds = lock_timeout(ranks.device)
+    rest = keep, lock_timeout(ranks.device), FORMAT_VERSION if trainable_only else WHOLE_FORMAT
     if wait:
-        write_checkpoint(root, entries, ranks, keep, seconds)
+        write_checkpoint(root, entries, ranks, *rest)
         return None
-    return background.start(
-        partial(write_checkpoint, root, entries, ranks.for_another_thread(), keep, seconds)
-    )
+    return background.start(partial(write_checkpoint, root, entries, ranks.for_another_thread(), *rest))
 
 
-def _check_options(wait: Any, keep: Any) -> None:
-    if wait not in (True, False):
-        raise HSDPError(f"wait must be True or False, not {wait!r}.")
+def _leave_out_frozen(state: ModelState, optimizers: list[Optimizer], ranks: ModelRanks) -> dict[str, Node]:
+    with ranks.fail_together():
+        state.require_values()
+        own = frozen.needed_parameters(nn.ModuleList(ranks.modules), state.params, optimizers)
+    unneeded = state.params.keys() - set().union(*ranks.distinct(own))
+    return frozen.fingerprints(frozen.with_scales(state.values, unneeded), ranks)
+
+
+def _check_options(switches: dict[str, Any], keep: Any) -> None:
+    for name, value in switches.items():
+        if value not in (True, False):
+            raise HSDPError(f"{name} must be True or False, not {value!r}.")
     if keep is not None and (not isinstance(keep, Integral) or isinstance(keep, bool) or keep < 1):
         raise HSDPError(f"keep must be a number of checkpoints, 1 or more, not {keep!r}.")
 
@@ -116,8 +131,16 @@ def load(
                     *stage_random_state(reader, ranks.device),
                 ]
                 extra = reader.decode(reader.json(EXTRA_KEY))
+        if source.version > WHOLE_FORMAT:
+            frozen.require_same(state.left_out, {name: state.values[name] for name in state.left_out}, ranks)
         with ranks.fail_together():
             _apply(changes)
+    if source.is_plain_dcp and state.left_out and ranks.index == ranks.stage_start:
+        logging.getLogger("hsdp_runtime").warning(
+            "load() kept this model's own values of the frozen %s, which the checkpoint lacks. It has no "
+            "record of them, so check that they are the ones that it was trained on.",
+            listed(state.left_out),
+        )
     if state.left_alone and ranks.index == ranks.stage_start:
         logging.getLogger("hsdp_runtime").warning(
             "load() kept this model's own values of the non-persistent %s, which differ from the saved ones. "

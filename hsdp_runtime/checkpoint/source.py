@@ -27,13 +27,13 @@ class Source:
         #: The parts of the structure that are not stored in the checkpoint, but were worked out.
         self.structure: dict[str, Any] = {}
         if self.is_plain_dcp:
-            self.dp_ranks, self.stages = [0], [0]
+            self.dp_ranks, self.stages, self.version = [0], [0], 0
             self.storage = _open_storage(folder, partial(verify_archive, folder))
             if MODEL_KEY in self.storage.tensors:
                 raise DamagedCheckpoint(f"'{folder / MANIFEST}' is missing.")
         else:
             manifest = Manifest(folder)
-            self.dp_ranks, self.stages = manifest.dp_ranks, manifest.stages
+            self.dp_ranks, self.stages, self.version = manifest.dp_ranks, manifest.stages, manifest.version
             for name in sorted(manifest.files)[ranks.index :: ranks.size]:
                 manifest.verify_size(name)
             manifest.verify(dcp.METADATA_FILE)

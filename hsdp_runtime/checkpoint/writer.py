@@ -135,7 +135,8 @@ def _densify(tensor: torch.Tensor, node: Node) -> torch.Tensor:
         restore_layout(dense.cpu(), node)
     except RuntimeError as error:
         raise HSDPError(
-            f"'{node['key']}' could not be loaded again as {tensor.layout}. Save it dense, or as its parts."
+            f"'{node['key']}' could not be loaded again as {tensor.layout}. Save it dense, or as its parts. "
+            f"{error}"
         ) from error
     return dense
 

@@ -17,6 +17,7 @@ from .models import is_instance, is_transformers_model
 # The children of PEFT's wrappers that lead to the wrapped module.
 _TOWARDS_BASE = ("base_layer", "original_module")
 _REMEDY = "Apply PEFT to a model that has its weights, and call hsdp() on the result."
+_LOAD_WITH_PEFT = "Open it with PeftModel.from_pretrained(), and call hsdp() on the result."
 
 
 def is_peft_model(model: nn.Module) -> bool:
@@ -71,11 +72,13 @@ def base_state(model: nn.Module) -> dict[str, Any]:
 
 def adapter_state(model: Any, saved: Iterable[str]) -> dict[str, Any]:
     """The active adapter's tensors, by their keys in its file, and any embeddings among the `saved` keys."""
-    if not is_peft_model(model) or model.active_peft_config.is_prompt_learning:
+    if not is_peft_model(model):
         raise HSDPError(
-            "This checkpoint is a PEFT adapter. It loads only into a model from get_peft_model() with the "
-            f"adapter's config, and not if that learns prompts. Otherwise: {_REMEDY}"
+            "This checkpoint is a PEFT adapter. Apply get_peft_model() with the adapter's config before "
+            f"hsdp(), and load the base model's weights first. Otherwise: {_LOAD_WITH_PEFT}"
         )
+    if model.active_peft_config.is_prompt_learning:
+        return _prompt_state(model, saved)
     from peft import get_peft_model_state_dict
 
     # PEFT would gather a DTensor, so it is shown meta tensors to choose from.
@@ -85,6 +88,26 @@ def adapter_state(model: Any, saved: Iterable[str]) -> dict[str, Any]:
     chosen = get_peft_model_state_dict(model, placeholders, model.active_adapter, save_embedding_layers=False)
     adapter = {key: originals[id(value)] for key, value in chosen.items() if id(value) in originals}
     return adapter | {key: state[key] for key in saved if key in state}
+
+
+def _prompt_state(model: Any, saved: Iterable[str]) -> dict[str, Any]:
+    encoder = model.prompt_encoder[model.active_adapter]
+    if computes_prompt(encoder):
+        raise HSDPError(
+            "The file holds the prompt that this model's encoder computed, and not the encoder's weights. To "
+            f"go on training, use save() and load(). To use the prompt: {_LOAD_WITH_PEFT}"
+        )
+    own, state = dict(encoder.named_parameters()), model.state_dict(keep_vars=True)
+    own["prompt_embeddings"] = own.pop("embedding.weight")
+    # A head that is trained with the prompt is saved without the adapter's name.
+    copy = f".modules_to_save.{model.active_adapter}."
+    own |= {key.replace(copy, "."): value for key, value in state.items() if copy in key}
+    return {key: state[key] for key in saved if key in state} | own
+
+
+def computes_prompt(encoder: nn.Module) -> bool:
+    """Whether it has layers beside its table, whose weights PEFT does not save."""
+    return any(name != "embedding" for name, _ in encoder.named_children())
 
 
 def exports_adapters(model: nn.Module) -> bool:
@@ -104,14 +127,14 @@ def export_filter(model: Any) -> Callable[[torch.Tensor], bool]:
         if param is not None and param.dim() > 1 and not param.requires_grad
     }
     # PEFT saves an embedding too if it was adapted or resized.
-    for embedding in _embeddings(base):
+    for embedding in embeddings_of(base):
         frozen -= {
             id(param) for module in embedding.modules() for param in dict.values(parameter_table(module))
         }
     return lambda tensor: id(tensor) not in frozen
 
 
-def _embeddings(model: Any) -> list[nn.Module]:
+def embeddings_of(model: Any) -> list[nn.Module]:
     try:
         found = (
             [model.get_input_embeddings(), model.get_output_embeddings()]

@@ -1,7 +1,10 @@
 """How a model of transformers or diffusers is initialised and saved."""
 
 import copy
+import inspect
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,14 @@ from ..errors import HSDPError
 from .overriding import overriding
 
 _LARGEST_CONSTANT = 2**20  # elements
+#: The libraries' other options choose the files' names, or a place for them, which an export does itself.
+_SAVING_OPTIONS = (
+    "max_shard_size",
+    "path_initial_model_for_weight_conversion",
+    "save_embedding_layers",
+    "save_original_format",
+    "selected_adapters",
+)
 
 
 def is_instance(module: nn.Module, library: str, class_name: str) -> bool:
@@ -107,19 +118,53 @@ def note_origin(model: Any, name: str, generation_config: Any) -> None:
             model.generation_config = generation_config
 
 
-def write(model: Any, state: dict[str, Any], folder: Path) -> None:
-    """Have a model of transformers, diffusers or PEFT save `state`, from this process alone."""
-    if is_diffusers_model(model):
-        # Its methods take no state as an argument.
-        with overriding(model, state_dict=lambda: copy.copy(state)):
-            if getattr(model, "_hf_peft_config_loaded", False):
-                model.save_lora_adapter(str(folder), _only_adapter(model))
-            else:
-                model.save_pretrained(str(folder))
-        return
-    # transformers would write on the job's first rank only, which need not be in the mesh.
-    with overriding(model, should_save_on_this_rank=lambda is_main_process: is_main_process):
-        model.save_pretrained(str(folder), state_dict=copy.copy(state))
+def check_saving_options(model: nn.Module, options: Iterable[str]) -> None:
+    method = getattr(type(model), "save_pretrained", None)
+    known = [name for name in _SAVING_OPTIONS if method and name in inspect.signature(method).parameters]
+    for name in (name for name in options if name not in known):
+        raise HSDPError(
+            f"It has no option {name!r} for a {type(model).__name__}. Leave that out. "
+            f"It takes {', '.join(['group', *known])}."
+        )
+
+
+def write(model: Any, state: dict[str, Any], folder: Path, options: dict[str, Any]) -> None:
+    """Have a model of transformers, diffusers or PEFT save `state`, from this process alone.
+
+    `state` is no argument: diffusers takes none, and a quantiser or a conversion of adapters drops it.
+    """
+    own = model.state_dict
+    known = set(own())
+
+    def state_dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        """To convert an adapter, PEFT adds another for a while, and must find that too."""
+        return state | {key: value for key, value in own().items() if key not in known}
+
+    with (
+        overriding(model, state_dict=state_dict),
+        # transformers would write on the job's first rank only, which need not be in the mesh.
+        overriding(model, should_save_on_this_rank=lambda is_main_process: is_main_process),
+        _keeping_modes(model),
+    ):
+        if is_diffusers_model(model) and getattr(model, "_hf_peft_config_loaded", False):
+            model.save_lora_adapter(str(folder), _only_adapter(model))
+        else:
+            model.save_pretrained(str(folder), **options)
+
+
+@contextmanager
+def _keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Converting an adapter sets the model up for inference, which would stop this rank from training."""
+    modes = [(module, module.training) for module in model.modules()]
+    trained = [(param, param.requires_grad) for param in model.parameters()]
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+        for param, flag in trained:
+            if param.requires_grad != flag:
+                param.requires_grad_(flag)
 
 
 def _only_adapter(model: Any) -> str:

@@ -39,7 +39,7 @@ class WeightFiles:
             raise HSDPError(f"Pass a folder or the name of a model on the hub, not {name_or_folder!r}.")
         self.name = os.fspath(name_or_folder)
         path = Path(self.name).expanduser()
-        find = _on_disk(path) if path.exists() else _on_hub(self.name, revision)
+        find = finder(self.name, revision)
         #: The path of a file that lies beside the weights, if there is one.
         self.find: Callable[[str], Path | None] = lambda name: find(Path(subfolder, name).as_posix())
         #: Each tensor's shape and dtype, as a meta tensor.
@@ -114,6 +114,12 @@ def _with_variant(name: str, variant: str | None) -> str:
     return f"{stem}.{variant}.{suffix}" if variant else name
 
 
+def finder(name: str, revision: str | None = None) -> Callable[[str], Path | None]:
+    """What gives the path of a file in the folder or hub model `name`, or beside the file `name`."""
+    path = Path(name).expanduser()
+    return _on_disk(path) if path.exists() else _on_hub(name, revision)
+
+
 def _on_disk(path: Path) -> Callable[[str], Path | None]:
     folder = path.parent if path.is_file() else path
     return lambda name: folder / name if (folder / name).is_file() else None
@@ -124,7 +130,9 @@ def _on_hub(repository: str, revision: str | None) -> Callable[[str], Path | Non
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError
     except ImportError as error:
-        raise HSDPError(f"'{repository}' is not a folder, and huggingface_hub is not installed.") from error
+        raise HSDPError(
+            f"'{repository}' is not a folder, and the hub needs huggingface_hub: {error}"
+        ) from error
 
     def find(name: str) -> Path | None:
         try:

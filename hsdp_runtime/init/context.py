@@ -53,7 +53,9 @@ class InitContext:
             entry, full = self.unsharded.popitem()
             if entry in self._filled and not full.is_meta:
                 if entry.sharded and full.shape != entry.tensor.shape:
-                    raise HSDPError(f"'{entry.name}' cannot change its shape after hsdp().")
+                    raise HSDPError(
+                        f"'{entry.name}' cannot change its shape after hsdp(). Build it in that shape."
+                    )
                 self._filled[entry] = not lacks_values(full)
                 # NaNs mark the unwritten elements of a float tensor, so it can be stored half filled.
                 if self._filled[entry] or full.is_floating_point():

@@ -11,6 +11,7 @@ from ..checkpoint.model_tensors import ModelTensors, TensorEntry, listed
 from ..errors import HSDPError, printable
 from ..first_buffers import note_first_buffers
 from ..huggingface import adapters, models
+from ..huggingface.base_weights import note_drawn
 from ..huggingface.conversion import Conversion, KeyMap, key_map_for
 from ..huggingface.weight_files import WeightFiles
 from ..model import ShardedParam, box_of, find_sharded
@@ -75,6 +76,7 @@ def load_pretrained(
         for conversion in match.conversions:
             match.load(conversion)
     tensors.commit([*early, *match.sources])
+    note_drawn(entry.tensor for entry in early)
     if late:
         # Committing has replaced the unsharded tensors, so they are looked up again.
         tensors, names = ModelTensors(model, "load_pretrained()"), {entry.name for entry in late}
@@ -143,15 +145,19 @@ class _Match:
         try:
             meta_tensors = conversion.run(self._files.meta_tensors.__getitem__)
         except Exception as error:
+            if self._ignores(conversion.name):
+                return []
             raise HSDPError(
-                f"'{conversion.name}' cannot be put together from {listed(conversion.keys)}: {error}"
+                f"'{conversion.name}' cannot be put together from {listed(conversion.keys)}. Fetch the "
+                f"checkpoint again, or leave this tensor out with `ignore`. {error}"
             ) from error
         meta_tensors = {name: meta for name, meta in meta_tensors.items() if not self._ignores(name)}
         for name in filter(self._state.__contains__, meta_tensors):
             self._check_fit(name, meta_tensors[name])
             if name in self._names:
                 raise HSDPError(
-                    f"'{self._files.name}' has '{name}' twice, once as {listed(conversion.keys)}."
+                    f"'{self._files.name}' has '{name}' twice, once as {listed(conversion.keys)}. Leave one "
+                    "of them out with `ignore`, by a name that only the checkpoint has."
                 )
             self._names.add(name)
             entry = self._entries[name]

@@ -33,7 +33,10 @@ def init_weights(
         if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**63):
             raise HSDPError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}.")
         if not uninitialised:
-            raise HSDPError("It fills what was built on the meta device, but all of this model has values.")
+            raise HSDPError(
+                "It fills what was built on the meta device, but all of this model has values. Leave the "
+                'call out, or build the model inside `with torch.device("meta"):`.'
+            )
     initialise(tensors, uninitialised, seed, init)
     tensors.commit(uninitialised)
     models.fill_plain_attributes(tensors.model)

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,16 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
 from ..api import hsdp
-from ..checkpoint.export import full_state_dict
+from ..checkpoint.export import full_state_dict, whole_on_first_rank
+from ..checkpoint.folder import STATE_FOLDER
 from ..checkpoint.ranks import ModelRanks
 from ..checkpoint.resume import load, save
 from ..comm.mesh import Topology
 from ..compat.modules import without_compile_wrapper
 from ..errors import HSDPError
+from ..huggingface.base_weights import trains_adapters_on_a_base
 from ..huggingface.overriding import overriding
-from ..model import HSDPModule, topologies_in, wait_for_ranks
+from ..model import HSDPModule, meet, topologies_in, wait_for_ranks
 from ..optim.clipping import clip_grad_norm_
 from ..optim.rebind import rebind
 from ..requirements import require
@@ -35,9 +37,6 @@ __all__ = ["HSDPAccelerator"]
 
 #: Arguments of `hsdp()`, or a function that gives those for a model.
 HSDPOptions = Mapping[str, Any] | Callable[[nn.Module], Mapping[str, Any]]
-
-#: The subfolder of a checkpoint that `save()` writes.
-STATE_FOLDER = "hsdp"
 
 
 def _after_all_ranks_came(name: str) -> Callable[..., Any]:
@@ -79,6 +78,8 @@ class HSDPAccelerator(Accelerator):
         self._hsdp_options = options
         #: That of the first sharded model. Later ones share its mesh.
         self._topology: Topology | None = None
+        #: The modules whose `state_dict()` is whole on the main process, while a library saves them.
+        self._whole: set[nn.Module] = set()
 
     def _shard(self, model: nn.Module) -> None:
         model = without_compile_wrapper(model)
@@ -142,7 +143,16 @@ class HSDPAccelerator(Accelerator):
         """The unsharded state on the main process, and `{}` on the others. Call it on all ranks."""
         if not topologies_in(model):
             return super().get_state_dict(model, unwrap)
+        if (model := without_compile_wrapper(model)) in self._whole:
+            return model.state_dict() if self.is_main_process else {}
         return full_state_dict(model)
+
+    @contextmanager
+    def _saving(self, model: nn.Module, action: str, adapters_only: bool = False) -> Iterator[None]:
+        """A block for code that saves as it would under DDP, on the main process or on all."""
+        whole = self._whole.union(() if adapters_only else model.modules())
+        with whole_on_first_rank(model, action, adapters_only), overriding(self, _whole=whole):
+            yield
 
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         with ModelRanks(model, "save_model()").fail_together():
@@ -151,13 +161,22 @@ class HSDPAccelerator(Accelerator):
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         if not self._models:
             return super().save_state(*args, **kwargs)
+        meet(self._models[0].parameters(), "save_state()")  # before Accelerate removes older checkpoints
         models, optimizers = self._models, list(map(without_accelerate, self._optimizers))
         hooks = list(self._save_model_state_pre_hook.values())
 
         def write(_: Any, weights: list[Any], folder: str | os.PathLike[str]) -> None:
-            save(Path(folder, STATE_FOLDER), _as_one(models), optimizers, {"step": self.step})
-            for hook in hooks:
-                hook(list(models), weights, folder)
+            is_peft = all(trains_adapters_on_a_base(without_compile_wrapper(model)) for model in models)
+            extra = {"step": self.step}
+            save(Path(folder, STATE_FOLDER), _as_one(models), optimizers, extra, trainable_only=is_peft)
+            with ExitStack() as stack:
+                for model in models if hooks else ():
+                    stack.enter_context(self._saving(model, "save_state()"))
+                    weights.append(without_compile_wrapper(model).state_dict())
+                for hook in hooks:
+                    hook(list(models), weights, folder)
+            if not self.is_main_process:  # Accelerate writes what the hooks have left, and these are shards
+                weights.clear()
 
         # Accelerate would save only the main process's shards, so the sharded objects are hidden from it.
         with overriding(self, _models=[], _optimizers=[], _save_model_state_pre_hook={0: write}):
@@ -171,7 +190,7 @@ class HSDPAccelerator(Accelerator):
         models, optimizers = self._models, list(map(without_accelerate, self._optimizers))
         hooks = list(self._load_model_state_pre_hook.values())
 
-        def read(left_to_load: list[nn.Module], folder: str | os.PathLike[str]) -> None:
+        def read(_: Any, folder: str | os.PathLike[str]) -> None:
             if not Path(folder, STATE_FOLDER).exists():
                 raise HSDPError(
                     f"'{folder}' has no '{STATE_FOLDER}' folder, so HSDPAccelerator did not write it. "
@@ -179,6 +198,7 @@ class HSDPAccelerator(Accelerator):
                 )
             # Accelerate keeps the step in a file for each rank, which a new rank would not find.
             self.step = load(Path(folder, STATE_FOLDER), _as_one(models), optimizers)["step"]
+            left_to_load = list(models)
             for hook in hooks:
                 hook(left_to_load, folder)
 

@@ -1,6 +1,5 @@
 """Hugging Face's `Trainer` and its subclasses, with sharded models. All use of their internals is here."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import wraps
@@ -10,16 +9,21 @@ from typing import Any, ClassVar, TypeVar, cast
 import torch
 from torch import nn
 
-from ..checkpoint.export import save_pretrained
+from ..checkpoint.export import write_files
+from ..checkpoint.export_folder import drafted
+from ..checkpoint.folder import STATE_FOLDER
+from ..checkpoint.locks import lock_timeout
 from ..checkpoint.ranks import ModelRanks
 from ..checkpoint.resume import load, save
 from ..compat.modules import without_compile_wrapper
 from ..errors import HSDPError
+from ..huggingface.adapters import computes_prompt, is_peft_model, prompt_encoders
+from ..huggingface.base_weights import trains_adapters_on_a_base
 from ..huggingface.overriding import overriding
 from ..init.pretrained import load_pretrained
 from ..model import HSDPModule, units_in
 from ..requirements import require
-from .accelerate import STATE_FOLDER, HSDPAccelerator, check_options, without_accelerate
+from .accelerate import HSDPAccelerator, check_options, without_accelerate
 
 require("transformers")
 
@@ -32,12 +36,16 @@ from transformers.trainer import (  # noqa: E402
 )
 from transformers.training_args import OptimizerNames  # noqa: E402
 
+from .callbacks import JoinedCallbacks  # noqa: E402
+
 __all__ = ["HSDPSeq2SeqTrainer", "HSDPTrainer", "sharded_trainer"]
 
 T = TypeVar("T")
 
 #: The subfolder of a checkpoint for a reference model that follows the trained one.
 _REFERENCE_FOLDER = "hsdp-reference"
+#: The same for a prompt's encoder under `save_only_model`, since PEFT saves only what that computes.
+_PROMPT_FOLDER = "hsdp-prompt"
 #: The options that reference and reward models take from the trained model.
 _INHERITED = ("param_dtype", "cast_inputs", "uncast_inputs", "prefetch", "cpu_offload")
 #: TRL's methods that run a model before the loss, and in which ranks may take different paths.
@@ -96,6 +104,7 @@ class _Sharding(Trainer):
         super().__init__(*args, **kwargs)
         # Only now, since subclasses go on changing the model after Trainer's constructor.
         self.accelerator._shard(self.model)
+        JoinedCallbacks.take_over(self.callback_handler, self.accelerator._topology)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -127,13 +136,25 @@ class _Sharding(Trainer):
         """Do nothing, because `hsdp()` puts only the shards on the device."""
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        # As under DDP, ranks may use different parameters unless the user rules that out.
-        with self._step_scope(joins_loss=self.args.ddp_find_unused_parameters is not False):
+        # As under DDP, ranks may use different parameters unless the user rules that out. A retry with
+        # a smaller batch needs the block too, since only that tells all ranks when one runs out of memory.
+        may_differ = self.args.ddp_find_unused_parameters is not False or self.args.auto_find_batch_size
+        with self._step_scope(joins_loss=may_differ):
             return super().training_step(*args, **kwargs)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._step_scope(joins_loss=True):
             return super().prediction_step(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """The class saves in its own way, as under DDP. The first rank has whole weights for that."""
+        stock = (_Sharding, _Checkpoints, Trainer)
+        own = [vars(kind) for kind in type(self).__mro__ if kind not in stock]
+        adapters_only = not any("_save" in each or "save_model" in each for each in own)
+        with self.accelerator._saving(self.model, "save_model()", adapters_only), ExitStack() as stack:
+            if not self.accelerator.is_main_process:
+                stack.enter_context(overriding(self, _save=lambda *args, **kwargs: None))
+            super().save_model(*args, **kwargs)
 
     def compute_loss_context_manager(self) -> Any:
         if self._begin_loss and not self._in_loss:
@@ -175,7 +196,10 @@ class _Checkpoints(Trainer):
         if resume_from_checkpoint is True:
             resume_from_checkpoint = self.last_checkpoint()
             if resume_from_checkpoint is None:
-                raise HSDPError(f"'{self.args.output_dir}' has no complete checkpoint to resume from.")
+                raise HSDPError(
+                    f"'{self.args.output_dir}' has no complete checkpoint to resume from. To start afresh in "
+                    "that case, pass resume_from_checkpoint=trainer.last_checkpoint()."
+                )
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def last_checkpoint(self) -> str | None:
@@ -187,27 +211,32 @@ class _Checkpoints(Trainer):
         steps = {int(step): str(each) for each in folders if (step := each.name.partition("-")[2]).isdigit()}
         return ModelRanks(self.model, "last_checkpoint()").all_gather(steps[max(steps)] if steps else None)[0]
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        folder = self.args.output_dir if output_dir is None else output_dir
-        save_pretrained(self.model, folder)
-        with ModelRanks(self.model, "save_model()").fail_together():
-            if self.args.should_save:
-                processor = self.processing_class
-                if processor is None:
-                    processor = getattr(self.data_collator, "tokenizer", None)
-                if processor is not None:
-                    processor.save_pretrained(folder)
-                torch.save(self.args, os.path.join(folder, TRAINING_ARGS_NAME))
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Save the model", revision=self.args.hub_revision)
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        """On the first rank alone, with whole weights. An earlier export stays until this one is complete."""
+        folder = Path(self.args.output_dir if output_dir is None else output_dir).expanduser()
+        model = without_compile_wrapper(self.model)
+        with drafted(folder, lock_timeout(self.args.device)) as draft:
+            write_files(model, state_dict or model.state_dict(), draft)
+        processor = self.processing_class
+        if processor is None:
+            processor = getattr(self.data_collator, "tokenizer", None)
+        if processor is not None:
+            processor.save_pretrained(folder)
+        torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        super()._save_checkpoint(*args, **kwargs)
+    def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
+        encoders = prompt_encoders(without_compile_wrapper(self.model))
+        if self.args.save_only_model and any(map(computes_prompt, encoders)):
+            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            save(folder / _PROMPT_FOLDER, self.model, trainable_only=True)
+        super()._save_checkpoint(model, trial, *args, **kwargs)
         # Any rank may read the checkpoint next, so wait until all have written their part.
         ModelRanks(self.model, "Saving a checkpoint").all_gather(None)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        save(Path(output_dir, STATE_FOLDER), self.model, without_accelerate(self.optimizer))
+        is_peft = trains_adapters_on_a_base(without_compile_wrapper(self.model))
+        optimizer = without_accelerate(self.optimizer)
+        save(Path(output_dir, STATE_FOLDER), self.model, optimizer, trainable_only=is_peft)
         if getattr(self.args, "sync_ref_model", False):
             save(Path(output_dir, _REFERENCE_FOLDER), self.ref_model)
         if self.args.should_save:
@@ -222,7 +251,7 @@ class _Checkpoints(Trainer):
                 f"'{resume_from_checkpoint}' has no '{STATE_FOLDER}' folder, so its optimizer cannot be "
                 "restored. To start from its weights, call load_pretrained() and train without resuming."
             )
-        load_pretrained(self.model, resume_from_checkpoint)  # written with save_only_model
+        self._load_model_alone(Path(resume_from_checkpoint))  # written with save_only_model
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and Path(checkpoint, STATE_FOLDER).exists():
@@ -234,11 +263,17 @@ class _Checkpoints(Trainer):
                 load(Path(checkpoint, _REFERENCE_FOLDER), self.ref_model)
 
     def _load_best_model(self) -> None:
-        state = Path(self.state.best_model_checkpoint, STATE_FOLDER)
-        if state.exists():
-            load(state, self.model)
-        else:
-            load_pretrained(self.model, state.parent)
+        self._load_model_alone(Path(self.state.best_model_checkpoint))
+
+    def _load_model_alone(self, folder: Path) -> None:
+        for state in (folder / STATE_FOLDER, folder / _PROMPT_FOLDER):
+            if state.exists():
+                load(state, self.model)
+                return
+        model: Any = without_compile_wrapper(self.model)
+        # PEFT saves each adapter but the default one in a subfolder.
+        is_named = is_peft_model(model) and model.active_adapter != "default"
+        load_pretrained(model, folder, subfolder=model.active_adapter if is_named else "")
 
 
 class HSDPTrainer(_Sharding, _Checkpoints):

@@ -91,7 +91,7 @@ class FourBit(Encoding):
 
     def adopt(self, module: Any) -> None:
         module.quant_state = self.state
-        module.__class__ = _layer_class(type(module))
+        module.__class__ = _layer_class(module.__class__)
         sharded = find_sharded(module.weight)
         assert sharded is not None
         sharded.own_class, sharded.param.__class__ = _Shard, with_parameter_class(_Shard)

@@ -176,8 +176,8 @@ def test_damage_to_any_file_is_named_before_anything_changes(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     save(tmp_path, small(1))
     file = subfolder(tmp_path) / "manifest.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
-    with pytest.raises(HSDPError, match=r"manifest\.json.*newer format version 3"):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 4}))
+    with pytest.raises(HSDPError, match=r"manifest\.json.*newer format version 4"):
         load(tmp_path, small(1))
 
 
