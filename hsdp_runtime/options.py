@@ -41,6 +41,8 @@ class Policy:
     reduces_each_backward: bool
     prefetch: int
     grad_scale: float
+    #: It stays unsharded after a forward that has no backward too, as for the next token of a generation.
+    outlasts_inference: bool = False
 
 
 @dataclass(frozen=True)

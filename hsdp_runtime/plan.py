@@ -129,8 +129,7 @@ class Plan:
             if name in self.marked_for_ddp and id(each) not in chosen and not isinstance(each, DTensor):
                 ignored.add(id(each))
         cuttings = units.cuttings if isinstance(units, GivenUnits) else {}
-        #: The units that stay unsharded after their forward.
-        self._kept: set[UnitPlan] = set()
+        self._asked_to_stay: set[UnitPlan] = set()
         if isinstance(units, GivenUnits):
             ignored = set(map(id, fresh)) - cuttings.keys()
             self._take_as_given(units)
@@ -151,7 +150,8 @@ class Plan:
         #: The distinct meshes of `param_meshes`, in an order that is equal on all ranks.
         self.meshes = list(dict.fromkeys(param.mesh for param in originals if param.mesh is not None))
         _check_no_overlap(originals)
-        self._kept |= self._keep_gathered()
+        #: The units that stay unsharded after their forward.
+        self._kept = self._asked_to_stay | self._keep_gathered()
 
     def _take_as_given(self, units: GivenUnits) -> None:
         """Each unit has options of its own, and each rank keeps its buffers."""
@@ -160,7 +160,7 @@ class Plan:
             if own := given.get(unit.members[0]):
                 unit.options = replace(unit.options, **own.options)
                 if not own.reshards_after_forward:
-                    self._kept.add(unit)
+                    self._asked_to_stay.add(unit)
         self.marked_for_ddp = self.marked_for_ddp | set(self._buffers())
 
     def _walk(self, module: nn.Module, around: Chain) -> None:
@@ -211,7 +211,7 @@ class Plan:
                 * compute_dtype(param.stored.dtype, param.param_dtype(unit.options)).itemsize
                 for param in unit.params
             )
-            if 0 < size <= left and unit not in self._kept:
+            if 0 < size <= left and unit not in self._asked_to_stay:
                 kept.add(unit)
                 left -= size
         return kept
@@ -223,6 +223,7 @@ class Plan:
             options.level != ShardLevel.SHARD_OPT,
             options.prefetch,
             options.grad_scale,
+            unit in self._asked_to_stay,
         )
 
     def describe(self) -> dict[str, str]:

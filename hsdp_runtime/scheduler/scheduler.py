@@ -228,7 +228,8 @@ class HSDPScheduler:
             self.runtime.residency.reshard(self.unit)
 
     def set_reshards_after_forward(self, flag: bool) -> None:
-        self.unit.policy.reshards_after_forward, residency = flag, self.runtime.residency
+        policy, residency = self.unit.policy, self.runtime.residency
+        policy.reshards_after_forward, policy.outlasts_inference = flag, not flag
         residency.allow_eviction(self.unit) if flag else residency.evictable.pop(self.unit, None)
 
     @internal()

@@ -1,12 +1,18 @@
 """The options of a config add to those of the program."""
 
+from unittest import mock
+
 import pytest
 import torch
 from both_runtimes import OURS, THEIRS, fit, run, shard_by_layer
 from ranks import on_ranks
+from torch import nn
 from torch.distributed import fsdp
+from torch.distributed._composable import checkpoint as composable_checkpoint
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from training import Net, data, make_mesh, sgd
+from torch.utils.checkpoint import checkpoint
+from training import Net, data, each, loss_of, make_mesh, sgd
 
 from hsdp_runtime import Config, HSDPError
 from hsdp_runtime.integrations.fsdp2 import install
@@ -64,6 +70,47 @@ def test_offload_and_precision():
     assert shard_by_layer(OURS, mesh)(data(0)).dtype is torch.bfloat16
     own = MixedPrecisionPolicy(torch.float16)
     assert shard_by_layer(OURS, mesh, mp_policy=own)(data(0)).dtype is torch.float16
+
+
+def wrapped_layers():
+    model = Net()
+    model.layers = nn.ModuleList(checkpoint_wrapper(each, CheckpointImpl.REENTRANT) for each in model.layers)
+    return model
+
+
+def wrapped_children():
+    model = Net()
+    for layer in model.layers:
+        layer.branch = checkpoint_wrapper(layer.branch)
+    return model
+
+
+def composed():
+    model = Net()
+    for layer in model.layers:
+        composable_checkpoint(layer)
+    return model
+
+
+def called():
+    return Net(run=each(lambda layer, x: checkpoint(layer, x, use_reentrant=False)))
+
+
+@on_ranks()
+def test_nothing_is_recomputed_twice():
+    mesh = make_mesh()
+    expected = run(lambda theirs: fit(shard_by_layer(theirs, mesh), steps=[0]), THEIRS)
+    builders = [Net, wrapped_layers, wrapped_children, composed, called]
+    configured(activation_checkpoint="full")
+    runs = []
+    for build in builders:
+        with mock.patch("torch.tanh", wraps=torch.tanh) as tanh:
+            actual = run(lambda ours, build=build: fit(shard_by_layer(ours, mesh, build()), steps=[0]), OURS)
+        torch.testing.assert_close([*actual.values()], [*expected.values()])
+        runs.append(tanh.call_count)
+    assert runs == [2 * 3] * len(builders), runs
+    with pytest.warns(UserWarning, match="Linear has no repeated blocks"):
+        loss_of(OURS.fully_shard(nn.Linear(5, 1), mesh=mesh)(data(0))).backward()
 
 
 @on_ranks(1)

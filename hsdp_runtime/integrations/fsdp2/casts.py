@@ -1,6 +1,5 @@
 """What FSDP2 does to a module's inputs and outputs: it casts them, and moves the root's to the device."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -38,23 +37,21 @@ def _cast(dtype: torch.dtype | None, value: Any) -> Any:
 
 def move_inputs(request: Request) -> None:
     if request.mesh.device_type != "cpu":
-        hook = partial(_to_device, current_device(request.mesh.device_type))
+        device = current_device(request.mesh.device_type)
         for module in request.modules:
-            module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+            module.register_forward_pre_hook(
+                lambda _, *both: moved(device, both), prepend=True, with_kwargs=True
+            )
 
 
-def _to_device(device: torch.device, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return _moved(device, args), _moved(device, kwargs)
-
-
-def _moved(device: torch.device, value: Any) -> Any:
+def moved(device: torch.device, value: Any) -> Any:
     """A container in which nothing moves stays the object that it is."""
     if isinstance(value, torch.Tensor):
         return value.to(device)
     if type(value) not in (tuple, list, dict):
         return value
     items = list(value.values() if isinstance(value, dict) else value)
-    moved = [_moved(device, item) for item in items]
-    if all(new is old for new, old in zip(moved, items, strict=True)):
+    results = [moved(device, item) for item in items]
+    if all(new is old for new, old in zip(results, items, strict=True)):
         return value
-    return dict(zip(value, moved, strict=True)) if isinstance(value, dict) else type(value)(moved)
+    return dict(zip(value, results, strict=True)) if isinstance(value, dict) else type(value)(results)

@@ -24,7 +24,8 @@ DeepSpeed and DDP do not call it. To switch to FSDP2:
   Trainer, TRL                      fsdp=True, fsdp_config={"version": 2}, and no deepspeed
   ms-swift                          --fsdp fsdp2, and no --deepspeed
   verl                              strategy=fsdp2
-Workers that another machine starts, as Ray's are, need hsdp_runtime.integrations.fsdp2.install()."""
+A script that sets PYTHONPATH must keep what is in it. Workers that the command does not start itself, such as
+those of a running Ray cluster, need hsdp_runtime.integrations.fsdp2.install()."""
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """The methods of torch's `FSDPModule`, on our units."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from functools import cache, wraps
@@ -11,12 +12,13 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, UnshardHandle
 
+from ...comm.mesh import current_device
 from ...compat.compiler import skip_when_compiling
 from ...compat.fsdp2 import State
 from ...compat.modules import CONVERT
 from ...errors import HSDPError
 from ...model.policy import as_forward, move_as_converted
-from .casts import Casts
+from .casts import Casts, moved
 from .request import Request, request_of
 from .start import start
 
@@ -155,7 +157,9 @@ def waiting_class(base: Any) -> type[nn.Module]:
     def starting(name: str) -> Callable[..., Any]:
         @wraps(getattr(base, name))
         def method(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            is_root = _started(module).outer is None
+            was_own, is_root = name in vars(module), _started(module).outer is None
+            if name == "forward" and name in vars(module) and not was_own:  # an option has replaced it
+                return module.forward(*args, **kwargs)
             return getattr(sharded_class(base, is_root), name)(module, *args, **kwargs)
 
         skip_when_compiling(method, "The first call of a model shards it, so no graph can span that call.")
@@ -183,7 +187,7 @@ def _started(module: nn.Module) -> Request:
             member.__class__ = sharded_class(vars(kind)["hsdp_base"], request_of(member) is root)
         try:
             start(root)
-        except HSDPError:  # nothing has changed, so the program can mend the cause and call again
+        except Exception:  # a refusal changes nothing, so the program can mend the cause and call again
             for member, kind in waiting.items():
                 member.__class__ = kind
             raise
@@ -199,6 +203,8 @@ def state_of(module: nn.Module) -> State | None:
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     """Have a method run as a forward does. It does nothing to a module that is not sharded."""
     if (request := request_of(module)) is None:
+        if isinstance(module, FSDPModule):  # torch's `replicate` makes such modules too
+            inspect.unwrap(torch.distributed.fsdp.register_fsdp_forward_method)(module, method_name)
         return
     if not hasattr(module, method_name):
         raise HSDPError(f"{type(module).__name__} has no method '{method_name}' to register.")
@@ -211,7 +217,8 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 
     @wraps(getattr(original, "__func__", original))
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        _started(module)
+        if _started(module).outer is None:
+            args, kwargs = moved(current_device(request.mesh.device_type), (args, kwargs))
         return run(module, *args, **kwargs)
 
     setattr(module, method_name, MethodType(method, module))

@@ -113,11 +113,13 @@ def _checked(mesh: DeviceMesh | None) -> DeviceMesh:
 def _cut_parameters(request: Request, place: Callable[[nn.Parameter], Any] | None, ignored: set[int]) -> None:
     """One at a time, so that the device never holds more than one of them twice."""
     names = {each: name for member in request.modules for name, each in member.named_modules()}
+    # The program may have tied a module to a shard of an earlier call.
+    shards = {id(getattr(each, name, None)) for each in names for name in cuttings_of(each)}
     for module in request.own_modules():
         own = module.named_parameters(recurse=False, remove_duplicate=False)
         for name in [name for name, _ in own if name not in cuttings_of(module)]:
             param = getattr(module, name)
-            if id(param) in ignored or find_sharded(param):
+            if id(param) in ignored or id(param) in shards or find_sharded(param):
                 continue
             if param not in _successors:
                 mesh, dim = _placement(place(param) if place else None, param, request.mesh)

@@ -11,6 +11,8 @@ from ...api import hsdp
 from ...compat.autograd import internal
 from ...compat.fsdp2 import is_checkpoint_wrapper, switch_wrapper_off
 from ...discovery import find_layers
+from ...errors import HSDPError
+from ...loss.causal_lm import find_language_models
 from ...model import find_sharded
 from ...model.policy import control_of
 from ...recompute.forward import layer_of
@@ -82,15 +84,23 @@ def _choose_folded(root: Request, sizes: dict[Request, int]) -> set[Request]:
 
 
 def _options_for(model: nn.Module, root: Request) -> dict[str, Any]:
+    """One config serves all of a program's models, such as a reward model beside the policy."""
     options = model_options(root.config) | root.unit_options()
     if options["activation_checkpoint"].mode != "off" and not find_layers(model):
-        warnings.warn(
-            f"hsdp run: {type(model).__name__} is sharded by itself and has no repeated blocks, so "
-            "activation_checkpoint does not apply to it.",
-            stacklevel=1,
-        )
+        _warn(model, "repeated blocks", "activation_checkpoint")
         options["activation_checkpoint"] = "off"
+    if options["chunk_loss"]:
+        try:
+            find_language_models(model)
+        except HSDPError:
+            _warn(model, "language-model head of transformers'", "chunk_loss")
+            options["chunk_loss"] = False
     return options
+
+
+def _warn(model: nn.Module, lacking: str, option: str) -> None:
+    name = type(model).__name__
+    warnings.warn(f"hsdp run: {name} has no {lacking}, so {option} does not apply to it.", stacklevel=1)
 
 
 def _switch_off_wrappers(model: nn.Module) -> None:
