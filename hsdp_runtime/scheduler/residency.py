@@ -137,6 +137,11 @@ class ResidencyManager:
             if not (unit in self._holds or unit in self.ahead or unit in spared):
                 self.reshard(unit)
 
+    @property
+    def outlasting(self) -> set[Unit]:
+        """The resident units that stay after a forward which has no backward."""
+        return {unit for unit in self._resident if unit.policy.outlasts_inference}
+
     def reshard_idle(self, spared: Collection[Unit] = ()) -> None:
         """Reshard every unit that nothing holds."""
         self.ahead = []

@@ -244,7 +244,7 @@ class Runtime:
         elif not step.sync or step.state is State.ACCUMULATING:  # the next micro-batch can use the weights
             residency.evict()
         else:
-            residency.reshard_idle()
+            residency.reshard_idle(residency.outlasting)
         if self.planner is not None:
             self.planner.end_pass(outputs)
         self.pool.release_idle()

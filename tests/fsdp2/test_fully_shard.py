@@ -189,23 +189,46 @@ def test_changes_before_the_first_forward():
         runtime.fully_shard(model.first, mesh=mesh)
         return fit(shard_by_layer(runtime, mesh, model))
 
-    torch.testing.assert_close(run(tied_across_calls, OURS), expected)
+    def tied_between_calls(runtime):
+        model = Net()
+        model.last.weight = runtime.fully_shard(model.first, mesh=mesh).weight
+        return fit(shard_by_layer(runtime, mesh, model))
+
+    for program in (tied_across_calls, tied_between_calls):
+        torch.testing.assert_close(run(program, OURS), expected)
+
+    def averaging(runtime):
+        model = shard_by_layer(runtime, mesh)
+        params = [param.detach() for param in model.parameters()]
+        averages = [param.clone() for param in params]
+        fit(model)
+        torch._foreach_lerp_(averages, params, 0.5)
+        with torch.no_grad():
+            for average, param in zip(averages, model.parameters(), strict=True):
+                param.copy_(average.lerp_(param, 0.5))
+        return fit(model), [full(average) for average in averages]
+
+    same_on_both(averaging)
 
 
 @on_ranks()
 def test_units():
     mesh, made = make_mesh(), []
 
-    def lora(runtime):
+    def lora(runtime, factor=None):
         model = Net().requires_grad_(False)
         for layer in model.layers:
             layer.expand = Adapted(layer.expand)
             runtime.fully_shard(layer.expand.down, mesh=mesh)
             runtime.fully_shard(layer.expand.up, mesh=mesh)
         made.append(shard_by_layer(runtime, mesh, model))
+        if factor is not None:  # for one of two matrices that share a message
+            model.layers[0].expand.up.set_force_sum_reduction_for_comms(True)
+            model.layers[0].expand.up.set_gradient_divide_factor(factor)
         return fit(model)
 
     same_on_both(lora)
+    same_on_both(lambda runtime: lora(runtime, 0.5))
     assert unit_names(made[-1]) == ["Net", "layers.0", "layers.1", "layers.2"]
 
     def ignoring(runtime):
@@ -261,7 +284,7 @@ def test_meshes_and_divisors():
         same_on_both(lambda runtime, switch=switch: accumulating(runtime, switch))
     same_on_both(lambda runtime: fit(shard_by_layer(runtime, make_mesh(1, 4))))
 
-    def experts(runtime, factor=None, is_dtensor=False):
+    def experts(runtime, factor=None):
         model = Net()
         layer = model.layers[1]
         with torch.no_grad():
@@ -278,6 +301,20 @@ def test_meshes_and_divisors():
 
     same_on_both(experts)
     same_on_both(lambda runtime: experts(runtime, 3.0))
+
+    def experts_by_placement(runtime):
+        from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, ShardPlacementResult
+
+        model = Net()
+        own = ShardPlacementResult(Shard(0), FSDPMeshInfo(grid["dp"], shard_mesh_dim=0))
+        experts = {layer.expand.weight for layer in model.layers}
+        shard_by_layer(
+            runtime, world, model, shard_placement_fn=lambda param: own if param in experts else None
+        )
+        return fit(model, optimizer=sgd(model, foreach=False))
+
+    if hasattr(FSDPModule, "reset_iter_state"):  # torch 2.10 has no such results
+        same_on_both(experts_by_placement)
 
     def tensor_parallel(runtime):
         model = nn.Sequential(nn.Linear(WIDTH, 8), nn.Tanh(), nn.Linear(8, WIDTH, bias=False))
@@ -378,6 +415,24 @@ def test_methods():
 
 
 @on_ranks()
+def test_weights_that_are_asked_to_stay_serve_the_next_token():
+    def program(runtime):
+        model, outputs = shard_by_layer(runtime, make_mesh()), []
+        model.layers[0].set_reshard_after_forward(False)
+        for step in range(2):
+            with torch.no_grad():
+                outputs += [model(data(0)), model(data(1))]
+            assert runtime is THEIRS or resident(model) == ["Net", "layers.0"]
+            for module in (model, *model.layers):
+                module.reshard() if runtime is THEIRS else None
+            fit(model, steps=[step])
+        return outputs
+
+    same_on_both(program)
+
+
+@pytest.mark.slow
+@on_ranks()
 def test_moving_a_started_model_and_compiling_its_blocks():
     mesh = make_mesh()
 
@@ -389,7 +444,15 @@ def test_moving_a_started_model_and_compiling_its_blocks():
         model.double().to("cpu", non_blocking=True).float()
         return fit(model)
 
-    same_on_both(program)
+    expected = same_on_both(program)
+
+    def as_a_whole(runtime):
+        model = shard_by_layer(runtime, mesh, mp_policy=MixedPrecisionPolicy(torch.float32))
+        compiled = torch.compile(model, backend="aot_eager")
+        fit(model, lambda step: loss_of(compiled(data(step))).backward(), steps=[0])
+        return fit(model, lambda step: loss_of(compiled(data(step))).backward())
+
+    torch.testing.assert_close(run(as_a_whole, OURS), expected)
 
 
 @on_ranks()
