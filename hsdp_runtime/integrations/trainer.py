@@ -21,7 +21,7 @@ from ..huggingface.adapters import computes_prompt, is_peft_model, prompt_encode
 from ..huggingface.base_weights import trains_adapters_on_a_base
 from ..huggingface.overriding import overriding
 from ..init.pretrained import load_pretrained
-from ..model import HSDPModule, units_in
+from ..model import HSDPModule, meet, units_in
 from ..requirements import require
 from .accelerate import HSDPAccelerator, check_options, without_accelerate
 
@@ -150,8 +150,11 @@ class _Sharding(Trainer):
         """The class saves in its own way, as under DDP. The first rank has whole weights for that."""
         stock = (_Sharding, _Checkpoints, Trainer)
         own = [vars(kind) for kind in type(self).__mro__ if kind not in stock]
-        adapters_only = not any("_save" in each or "save_model" in each for each in own)
-        with self.accelerator._saving(self.model, "save_model()", adapters_only), ExitStack() as stack:
+        has_own_way = any("_save" in each or "save_model" in each for each in own)
+        with self.accelerator._saving(self.model, "save_model()", not has_own_way), ExitStack() as stack:
+            if has_own_way:  # it may run the model on one rank, as for the examples in a model card
+                stack.enter_context(HSDPModule.join(self.model))
+                stack.callback(meet, self.model.parameters(), "save_model()")  # also in a callback's block
             if not self.accelerator.is_main_process:
                 stack.enter_context(overriding(self, _save=lambda *args, **kwargs: None))
             super().save_model(*args, **kwargs)

@@ -43,11 +43,12 @@ def tensors_in(folder):
 
 
 class SavesItsParts(hf.Trainer):
-    """As sentence-transformers does, it lets each part of the model write itself."""
+    """As sentence-transformers does, it lets the model write itself, and runs it for a model card."""
 
     def _save(self, output_dir=None, state_dict=None):
         if self.args.should_save:
             self.model.save_pretrained(output_dir)
+            save_file({"logits": self.model(PROMPT).logits}, Path(output_dir, "example.safetensors"))
             state = self.accelerator.get_state_dict(self.model)
             save_file({key: state[key] for key in state if "mlp" in key}, Path(output_dir, "mlp.safetensors"))
 
@@ -67,6 +68,9 @@ class SavesOnAllRanks(hf.Trainer):
 def test_a_subclass_saves_in_its_own_way(tmp_path):
     def saved(kind, model, folder):
         trainer = make(kind, model, folder, **SHORT | {"max_steps": 1})
+        trainer.add_callback(
+            callback(on_train_end=lambda *a, **k: trainer.save_model(folder / "final/early"))
+        )
         trainer.train()
         trainer.save_model(folder / "final")
         return tensors_in(folder / "final")
