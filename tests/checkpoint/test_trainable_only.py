@@ -177,7 +177,8 @@ def write_fixture(path):
     save(path, specimen(7.0), extra="note", trainable_only=True)
 
 
-def test_format_3_opens_unsharded_and_on_three_ranks():
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_format_3_opens_unsharded_and_on_three_ranks(device):
     def check():
         model = specimen(0.0)
         assert load(FIXTURE, model) == "note"
@@ -187,4 +188,4 @@ def test_format_3_opens_unsharded_and_on_three_ranks():
             load(FIXTURE, model)
 
     check()
-    run_ranks(check, 3)
+    run_ranks(check, 3, device=device)
