@@ -18,7 +18,7 @@ from ..join.joined import joined
 from ..params.param import local_part
 from ..params.uninitialised import poison, with_values
 from ..scheduler.runtime import Runtime
-from ..scheduler.unsharded import in_full_precision
+from ..scheduler.unsharded import unsharded_block
 from .calls import bindings_in, wrap_method
 from .convert import Convert, move_as_converted
 from .weights import UnitBinding
@@ -60,9 +60,12 @@ class HSDPModule(nn.Module):
         """`set_requires_grad_sync` in FSDP2's spelling, which trainers look for."""
         self.set_requires_grad_sync(flag)
 
-    def unsharded(self, writeback: bool = True) -> AbstractContextManager[None]:
-        """Show whole weights in place of shards. Rank 0's edits are kept, unless not `writeback`."""
-        return unsharded(bindings_in(self), writeback)
+    def unsharded(self, writeback: bool = True, readonly: bool = False) -> AbstractContextManager[None]:
+        """Show whole weights in place of shards. Rank 0's edits are kept, unless not `writeback`.
+
+        With `readonly` they are in the compute dtype, and each rank leaves the block in its own time.
+        """
+        return unsharded(bindings_in(self), writeback, readonly)
 
     def join(self) -> AbstractContextManager[None]:
         """Let ranks take different paths through the model. Gradients are final when the block ends."""
@@ -117,10 +120,11 @@ def _runtimes(model: nn.Module) -> list[Runtime]:
     return list(dict.fromkeys(binding.scheduler.runtime for binding in bindings_in(model)))
 
 
-def unsharded(bindings: list[UnitBinding], writeback: bool) -> AbstractContextManager[None]:
-    return in_full_precision(
-        [(each.scheduler, partial(each.show, runs=False)) for each in bindings], writeback
-    )
+def unsharded(
+    bindings: list[UnitBinding], writeback: bool, readonly: bool = False
+) -> AbstractContextManager[None]:
+    units = [(each.scheduler, partial(each.show, runs=False)) for each in bindings]
+    return unsharded_block(units, writeback, readonly)
 
 
 def _allocate_others(model: nn.Module, device: torch.device, recurse: bool) -> None:
@@ -155,7 +159,7 @@ def _exporter(base: type[nn.Module], method: Callable[..., Any]) -> Callable[...
         if any(isinstance(value, DTensor) for value in state.values()):
             raise HSDPError(
                 f"{type(model).__name__}.save_pretrained() would see only this rank's shards. "
-                "Call hsdp_runtime.save_pretrained(model, folder) on all ranks."
+                "Call hsdp_runtime.save_pretrained(model, folder) on all ranks, with the same options."
             )
         # It hands the state to other methods, which would run gathered.
         sharded, model.__class__ = type(model), base

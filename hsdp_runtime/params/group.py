@@ -102,22 +102,26 @@ class ParamGroup:
         *first, last = self.routes[dtype]
         return NodeCopy(self.shard, first[0], last.layout) if first else None
 
-    def allocate_gather(self, full_precision: bool, pool: BufferPool, allocate: Allocate) -> Gather:
-        """For the last hop. Unless in `full_precision`, a first hop must have been started."""
+    def allocate_gather(self, pool: BufferPool, allocate: Allocate) -> Gather:
+        """For the last hop. A first hop must have been started."""
         format = self.format
-        dtype = format.dtype if full_precision else format.compute_dtype
-        hop, copy = self.routes[dtype][-1], self._new_node_copy(dtype) if full_precision else self.node_copy
-        if copy is not None:
-            if full_precision:
-                copy.start(pool)
-            return hop.allocate(copy.finish(), pool, allocate)
+        hop = self.routes[format.compute_dtype][-1]
+        if self.node_copy is not None:
+            return hop.allocate(self.node_copy.finish(), pool, allocate)
         shard = self.shard.read(pool)
-        if not full_precision:
-            self.shard.note_copy()
-            if isinstance(format, HookedFormat):  # its hooks decide anew each time what travels
-                shard, layout = format.encode(shard, self.layout)
-                hop = GatherHop(self.ranks, layout, shard.dtype, [], self.traffic, GATHER)
+        self.shard.note_copy()
+        if isinstance(format, HookedFormat):  # its hooks decide anew each time what travels
+            shard, layout = format.encode(shard, self.layout)
+            hop = GatherHop(self.ranks, layout, shard.dtype, [], self.traffic, GATHER)
         return hop.allocate(shard, pool, allocate)
+
+    def allocate_gather_of_values(self, is_rounded: bool, pool: BufferPool) -> Gather:
+        """The shards' present values, perhaps rounded to the compute dtype. It takes a first hop itself."""
+        dtype = self.format.compute_dtype if is_rounded else self.format.dtype
+        if copy := self._new_node_copy(dtype):
+            copy.start(pool)
+        shard = copy.finish() if copy else self.shard.read(pool)
+        return self.routes[dtype][-1].allocate(shard, pool, pool.accelerator.empty)
 
     def free_copies(self) -> None:
         """Free what it keeps on the device between gathers."""

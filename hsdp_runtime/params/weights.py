@@ -46,6 +46,8 @@ class Weights:
         self.buffers: list[Tensor] = []
         #: The same in the shards' own dtypes, inside `unsharded()`.
         self.full_precision: list[Tensor] = []
+        #: Inside `unsharded(readonly=True)` those are in the compute dtype, so that a call casts nothing.
+        self.is_readonly = False
         #: The parameters that the program has edited there, and that `edits` has already reported.
         self.edited_wholes: set[ShardedParam] = set()
         self._incoming: list[Gather] = []
@@ -168,11 +170,11 @@ class Weights:
         """A device's allocator caches by itself, and a pool of units that stay would never shrink."""
         return self._policy.reshards_after_forward and not self.pool.accelerator.asynchronous
 
-    def _launch(self, allocate: Allocate, full_precision: bool = False) -> list[Gather]:
-        gathers, size = (
-            [group.allocate_gather(full_precision, self.pool, allocate) for group in self._groups],
-            0,
-        )
+    def _allocate(self, allocate: Allocate) -> list[Gather]:
+        return [group.allocate_gather(self.pool, allocate) for group in self._groups]
+
+    def _launch(self, gathers: list[Gather]) -> list[Gather]:
+        size = 0
         for gather in gathers:
             gather.launch()
             size += gather.hop.nbytes
@@ -191,7 +193,8 @@ class Weights:
             # This gather makes the only copy, so a local tensor that the program has dropped is no doubt.
             if group.shard.epoch.is_handed_out and group.node_copy is None:
                 group.shard.take_stamp()
-        self._incoming = self._launch(self.pool.take if self._is_pooled else self.pool.accelerator.empty)
+        allocate = self.pool.take if self._is_pooled else self.pool.accelerator.empty
+        self._incoming = self._launch(self._allocate(allocate))
         self._gathered_at, self.residency = self.epochs(), Residency.GATHERING
 
     @internal("unpack")
@@ -212,7 +215,7 @@ class Weights:
     @internal("gather")
     def serve_gather(self) -> None:
         """Take part in a gather that only other ranks need."""
-        for gather in self._launch(self.pool.accelerator.empty):
+        for gather in self._launch(self._allocate(self.pool.accelerator.empty)):
             gather.discard()
 
     def reshard(self) -> None:
@@ -229,18 +232,20 @@ class Weights:
     # Inside `unsharded()`
 
     @internal("gather")
-    def gather_full_precision(self) -> list[Tensor]:
-        """Buffers of the caller's own, in the shards' dtypes. A collective."""
-        buffers = [gather.finish() for gather in self._launch(self.pool.accelerator.empty, True)]
+    def gather_full_precision(self, is_rounded: bool = False) -> list[Tensor]:
+        """Buffers of the caller's own, in the shards' dtypes or else in the compute dtype. A collective."""
+        gathers = [group.allocate_gather_of_values(is_rounded, self.pool) for group in self._groups]
+        buffers = [gather.finish() for gather in self._launch(gathers)]
         self.pool.accelerator.finish_host_copies()
         return buffers
 
-    def enter_full_precision(self) -> None:
-        self.full_precision, self.residency = self.gather_full_precision(), Residency.FULL_PRECISION
-        self._gathered_at = self.epochs()
+    def enter_full_precision(self, readonly: bool) -> None:
+        self.full_precision, self.residency = self.gather_full_precision(readonly), Residency.FULL_PRECISION
+        self._gathered_at, self.is_readonly = self.epochs(), readonly
 
     def leave_full_precision(self) -> None:
         self.edits.take()
+        self.is_readonly = False
         self.full_precision, self.edited_wholes, self.residency = [], set(), Residency.SHARDED
 
     @internal()
@@ -256,7 +261,7 @@ class Weights:
                 f"Inside unsharded(), '{param.name}' was edited, and then its unit's shards were written, as "
                 "by an optimizer's step. One would undo the other, so leave the block between the two."
             )
-        fresh = self.gather_full_precision() if written else []
+        fresh = self.gather_full_precision(self.is_readonly) if written else []
         for index in written:
             get_data(self.full_precision[index]).copy_(fresh[index])
 

@@ -1,4 +1,4 @@
-"""`model.unsharded()`: whole weights in the shards' precision, and the way of edits back to the shards."""
+"""`model.unsharded()`: whole weights for the length of a block, and the way of edits back to the shards."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,13 +13,36 @@ from .scheduler import HSDPScheduler, Show
 
 
 @contextmanager
-def in_full_precision(units: Sequence[tuple[HSDPScheduler, Show]], writeback: bool) -> Iterator[None]:
+def unsharded_block(
+    units: Sequence[tuple[HSDPScheduler, Show]], writeback: bool, readonly: bool
+) -> Iterator[None]:
+    for scheduler, _ in units:
+        if scheduler.unit.weights.is_readonly and not readonly:
+            raise HSDPError(
+                f"Inside unsharded(readonly=True), '{scheduler.name}' has only weights in the compute dtype, "
+                "which can be neither edited nor saved. Leave that block first."
+            )
+    # The edits inside an enclosing block are that block's business.
+    checked = [
+        each.unit for each, _ in units if readonly and writeback and not each.unit.weights.full_precision
+    ]
+    writeback = writeback and not readonly
     coordinators = list(dict.fromkeys(scheduler.unit.coordinator for scheduler, _ in units))
     for coordinator in coordinators:
         coordinator.mode.meet("entering unsharded()")
     with ExitStack() as stack:
-        shown = [stack.enter_context(_show(*each, writeback)) for each in units if each[0].unit.params]
+        shown = [
+            stack.enter_context(_show(*each, writeback, readonly)) for each in units if each[0].unit.params
+        ]
+        for scheduler, _ in units:
+            scheduler.runtime.pool.release_idle()
         yield
+        for unit in checked:
+            for param in (*unit.weights.edited_wholes, *unit.weights.edits.take()):
+                raise HSDPError(
+                    f"'{param.name}' was edited inside unsharded(readonly=True), and the edit is lost. To "
+                    "keep edits, leave readonly out. To drop them on purpose, pass writeback=False too."
+                )
         for coordinator in coordinators if writeback else ():
             coordinator.mode.meet("leaving unsharded()")
             _write_back([each for each in shown if each.unit.coordinator is coordinator])
@@ -56,14 +79,14 @@ class _Wholes:
 
 
 @contextmanager
-def _show(scheduler: HSDPScheduler, show: Show, writeback: bool) -> Iterator[_Wholes]:
+def _show(scheduler: HSDPScheduler, show: Show, writeback: bool, readonly: bool) -> Iterator[_Wholes]:
     unit, runtime = scheduler.unit, scheduler.runtime
     runtime.catch_up()
     unit.weights.edits.require_none_lost()
     is_outermost = not unit.weights.full_precision
     if is_outermost:
         runtime.residency.reshard(unit)
-        unit.weights.enter_full_precision()
+        unit.weights.enter_full_precision(readonly)
     hide = show(
         runtime.backward.connect(
             runtime.new_call(unit, True), unit.weights.views(unit.weights.full_precision)
