@@ -116,6 +116,10 @@ class SideStream:
         with self._accelerator.use(self._stream):
             return work(*args)
 
+    @property
+    def is_current(self) -> bool:
+        return self._stream is not None and self._accelerator.current_stream() == self._stream
+
     def keep(self, *tensors: object) -> None:
         if self._stream is not None:
             self._kept += tensors

@@ -82,8 +82,13 @@ class Topology:
             on_gloo = "gloo" in dist.get_backend_config(group)
             return PointToPointCommunicator(group) if on_gloo else Communicator(group)
         # Between nodes, an all-to-all is slower than a reduce-scatter of twice the bytes.
-        shard_groups = self.mesh.mesh.view(-1, group.size()).tolist()
-        return Communicator(group, all(len({*map(self._node_of, ranks)}) == 1 for ranks in shard_groups))
+        return Communicator(group, not self.spans_nodes)
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Whether some shard group has ranks on several machines."""
+        shard_groups = self.mesh.mesh.view(-1, self.mesh.shape[-1]).tolist()
+        return any(len({*map(self._node_of, ranks)}) > 1 for ranks in shard_groups)
 
     def _node_of(self, rank: int) -> object:
         # The ranks of a fake group run nowhere, so they are taken to fill nodes like this one.
