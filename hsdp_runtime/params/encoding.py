@@ -51,6 +51,9 @@ class Encoding:
         """A copy on the host of what the unsharded model's `state_dict()` would hold."""
         return whole.detach().to("cpu", copy=True)
 
+    def shape_of_values(self, stored: Tensor) -> torch.Size:
+        return stored.shape
+
     def can_quantise(self, value: Tensor) -> bool:
         """Whether `value` is a whole weight that `quantise` turns into the stored tensor."""
         return False
@@ -141,6 +144,9 @@ class Packed(_Subclass):
 
     def export(self, whole: Tensor) -> Tensor:
         return self.show(whole.detach().clone()).to("cpu")
+
+    def shape_of_values(self, stored: Tensor) -> torch.Size:
+        return self._blueprint.shape
 
     def can_quantise(self, value: Tensor) -> bool:
         return value.shape == self._blueprint.shape and value.is_floating_point() and value.itemsize > 1

@@ -1,5 +1,6 @@
 """`offload` and `reload`: lend the device to something else, such as an inference engine."""
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -11,6 +12,7 @@ from ..optim.moving import move_state
 from .whole_tensors import offload_whole_tensors, reload_whole_tensors
 
 
+@torch.inference_mode(False)  # the optimizer could not write an inference tensor
 def offload(model: nn.Module, optimizer: Optimizer | None = None) -> None:
     """Move the model's shards and gradients, and the optimizer's state, to pinned host memory.
 
@@ -26,6 +28,7 @@ def offload(model: nn.Module, optimizer: Optimizer | None = None) -> None:
         accelerator.module.empty_cache()  # or another process could not use the memory
 
 
+@torch.inference_mode(False)
 def reload(model: nn.Module, optimizer: Optimizer | None = None) -> None:
     """Bring back what `offload` has moved. If memory runs out nothing is lost, and it can be called again."""
     accelerator, optimizer = _checked(model, optimizer, "reload()")

@@ -47,6 +47,7 @@ def release(schedulers: Sequence[HSDPScheduler]) -> None:
         runtime.coordinator.mode.peers.drop_wholes()
 
 
+@internal()
 def move(params: Iterable[ShardedParam], to_host: bool, action: str) -> None:
     """Those that are there already stay, and so do those of a model with `cpu_offload`."""
     due: dict[Runtime, dict[HSDPScheduler, set[ShardedParam]]] = {}
@@ -64,7 +65,6 @@ def move(params: Iterable[ShardedParam], to_host: bool, action: str) -> None:
             notice()
 
 
-@internal()
 def _move_units(runtime: Runtime, units: dict[HSDPScheduler, set[ShardedParam]], to_host: bool) -> None:
     """All copies are made first, so nothing has changed if memory runs out."""
     params = [param for scheduler, own in units.items() for param in scheduler.unit.params if param in own]
