@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from ..compat.autograd import next_node_number
+from ..compat.autograd import gradient_hooks, next_node_number
 from ..errors import HSDPError
 from ..model import local_part
 from ..model.heads import Span
@@ -36,7 +36,9 @@ def summed_log_probs(
 def _with_early_gradients(
     head: Head, weights: Callable[[], Any], hidden: Tensor, targets: Tensor, ignored: Tensor
 ) -> Tensor | None:
-    """None if the head uses some other tensor that has a gradient, which only backward can reach."""
+    """None if the gradients have to wait for backward: the head trains some other tensor too, or a weight
+    has a hook, which would run for each chunk and then again.
+    """
     chunks = cut(hidden.detach(), targets, ignored)
     counted = ignored.logical_not().reshape(-1, 1)
     shares = counted.split([len(chunk.targets) for chunk in chunks])
@@ -51,7 +53,7 @@ def _with_early_gradients(
         if not values:
             trained = [weight for weight in weights() if weight.requires_grad]
             sums, totals = [ChunkSum(len(chunks)) for _ in trained], []
-        if not _depends_only_on([rows, *trained], logits, first_node):
+        if any(map(gradient_hooks, trained)) or not _depends_only_on([rows, *trained], logits, first_node):
             return None
         with torch.no_grad():
             value, gradient = Softmax(chunk.targets).with_gradient(logits, share.to(widened(logits.dtype)))

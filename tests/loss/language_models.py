@@ -38,6 +38,11 @@ MODELS = {
     "GraniteForCausalLM": TEXT | {"logits_scaling": 3.0},
     "Phi3ForCausalLM": TEXT,
     "Olmo2ForCausalLM": TEXT,
+    "MambaForCausalLM": {
+        "vocab_size": VOCAB,
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+    },  # reads the head's dtype
 }
 #: Imported here, once, and not by each rank after the fork.
 KINDS = {name: getattr(hf, name) for name in MODELS}

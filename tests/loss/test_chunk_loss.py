@@ -13,6 +13,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from language_models import MODELS, VOCAB, batch, build, llama, loss_and_gradients, with_own_head
 from ranks import on_ranks
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from training import compare, full, gradients, make_mesh
 
 from hsdp_runtime import Config, HSDPError, hsdp, stats, token_log_probs
@@ -151,6 +153,33 @@ def test_a_head_may_depend_on_other_trainable_tensors():
         compare(partial(llama, change=change), make_mesh(), [3], atol=1e-5)
 
 
+@on_ranks(1)
+def test_a_hook_on_the_heads_weight_runs_once():
+    def loop(t, is_ignored):
+        model = build()
+        model = t.shard(model, chunk_loss=True, ignored_params=[model.lm_head.weight] * is_ignored)
+        model.lm_head.weight.register_hook(lambda grad: grad.clamp(max=0.01) * 2)
+        model(**batch(length=9)).loss.backward()
+        return gradients(model)
+
+    for is_ignored in (False, True):
+        compare(partial(loop, is_ignored=is_ignored), make_mesh(), [3], atol=1e-5)
+
+
+@on_ranks(2, backend_timeout=30)
+def test_a_head_under_tensor_parallelism():
+    def run(is_parallel):
+        model, mesh = build(vocab_size=VOCAB + 1), make_mesh(1, 2)
+        if is_parallel:
+            parallelize_module(model.lm_head, mesh["shard"], ColwiseParallel(output_layouts=Replicate()))
+            hsdp(model, mesh["replicate"], chunk_loss=True)
+        ids = torch.arange(3, 14)[None]
+        model(ids, labels=ids).loss.backward()
+        return gradients(model)
+
+    torch.testing.assert_close(run(True), run(False))
+
+
 @on_ranks(2, backend_timeout=30)
 def test_logits_are_computed_when_they_are_read():
     def with_z_loss(model):
@@ -172,6 +201,7 @@ def test_logits_are_computed_when_they_are_read():
     early, late = model(**batch()), model(**batch())
     early.loss.backward()
     assert early.logits.dtype is expected.dtype
+    torch.testing.assert_close(early.logits, expected)
     torch.testing.assert_close(pickle.loads(pickle.dumps(early.logits)), expected)
     optimizer.step()
     with pytest.raises(HSDPError, match=r"chunk_loss.*before optimizer\.step"):
