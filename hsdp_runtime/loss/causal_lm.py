@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial, update_wrapper, wraps
+from functools import partial, update_wrapper, wraps
 from types import MethodType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..compat.modules import COMPILED_CALL
 from ..errors import HSDPError
 from ..huggingface.overriding import overriding
+from ..model.heads import WeakModule
 from .logits import HeadCall, LazyLogits
 
 
@@ -28,30 +29,27 @@ def find_language_models(module: nn.Module) -> list[nn.Module]:
 
 
 def chunk_losses(models: list[nn.Module], param_dtype: torch.dtype | None) -> None:
-    """PEFT calls a model's `forward` directly, where no hook runs, so this wraps the method itself."""
+    """PEFT calls a model's `forward` directly, where no hook runs, so each model gets one of its own."""
     for model in models:
-        model.__class__ = _chunking_class(cast(type, type(model)), param_dtype)
-        # Libraries give a model a `forward` of its own, which calls the one that they found.
-        own = vars(model).get("forward")
-        if isinstance(own, MethodType) and own.__self__ is model:
-            vars(model)["forward"] = MethodType(_chunking(own.__func__, param_dtype), model)
-        elif own is not None:
+        own = vars(model).get("forward")  # a library may have done the same
+        if own is None or getattr(own, "__self__", None) is model:
+            chunking = _chunking(type(model), own and own.__func__, param_dtype)
+            vars(model)["forward"] = MethodType(chunking, WeakModule(model))
+        else:
             vars(model)["forward"] = update_wrapper(partial(_run, model, param_dtype, own), own)
 
 
-@cache
-def _chunking_class(base: Any, param_dtype: torch.dtype | None) -> type[nn.Module]:
-    """It keeps the name of `base`, by which transformers looks a model's class up."""
-    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base.__name__, (base,), names | {"forward": _chunking(base.forward, param_dtype)})
+def _chunking(
+    kind: Any, own: Callable[..., Any] | None, param_dtype: torch.dtype | None
+) -> Callable[..., Any]:
+    """It is bound weakly, so that deleting the model frees it. Accelerate binds it again, to the model."""
 
+    @wraps(own or kind.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self() if isinstance(self, WeakModule) else self
+        return _run(model, param_dtype, MethodType(own or type(model).forward, model), *args, **kwargs)
 
-def _chunking(forward: Callable[..., Any], param_dtype: torch.dtype | None) -> Callable[..., Any]:
-    @wraps(forward)
-    def chunking(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return _run(self, param_dtype, MethodType(forward, self), *args, **kwargs)
-
-    return chunking
+    return forward
 
 
 def _run(

@@ -4,12 +4,12 @@ import torch
 from torch import nn
 
 from ..binding.span import Span
-from ..binding.weights import binding_of
+from ..binding.weights import WeakModule, binding_of
 from ..compat.modules import parameter_table
 from ..compat.tensors import version_of
 from ..params.param import find_sharded
 
-__all__ = ["Span", "as_weight", "count_writes"]
+__all__ = ["Span", "WeakModule", "as_weight", "count_writes"]
 
 
 def as_weight(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,9 @@
 import pytest
 import test_hf_trainer
 import test_trl
+import torch
 import transformers as hf
+from accelerate.utils import convert_to_fp32
 from architectures import LLAMA
 from ranks import run_ranks
 
@@ -61,5 +63,22 @@ def test_trls_sft_trainer(base, tmp_path, lora):
         expected = run("ddp", None)
         assert len(expected) >= 10
         assert run("ours", {"chunk_loss": True}) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+    run_ranks(on_rank)
+
+
+def test_a_trainer_in_bf16_never_computes_whole_logits(base, tmp_path):
+    """Accelerate casts every output to fp32."""
+
+    def on_rank():
+        model, rows = LLAMA.kind.from_pretrained(base), []
+        model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[:-1].numel()))
+        kind = sharded_trainer(hf.Trainer, chunk_loss=True)
+        test_hf_trainer.make(kind, model, tmp_path / "run", bf16=True, max_steps=1).train()
+        assert max(rows) == 3
+        output = convert_to_fp32(
+            model(**{name: each[None] for name, each in test_hf_trainer.samples(1)[0].items()})
+        )
+        assert output.logits.dtype is torch.float32 and max(rows) == 3
 
     run_ranks(on_rank)

@@ -10,14 +10,16 @@ from types import MethodType
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 import torch.nn.functional as F
 from language_models import MODELS, VOCAB, batch, build, llama, loss_and_gradients, with_own_head
 from ranks import on_ranks
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from training import compare, full, gradients, make_mesh
+from training import Trainer, compare, full, gradients, make_mesh
 
 from hsdp_runtime import Config, HSDPError, hsdp, stats, token_log_probs
+from hsdp_runtime.integrations.fsdp2 import install
 from hsdp_runtime.loss import chunks, softmax
 from hsdp_runtime.loss.logits import LazyLogits
 
@@ -251,6 +253,9 @@ def test_the_model_is_otherwise_unchanged():
     assert inspect.signature(model.forward) == inspect.signature(plain.forward)
     assert type(model(ids).logits) is torch.Tensor and type(model(ids, labels=ids).logits) is LazyLogits
     assert torch.equal(*(each.generate(ids, max_new_tokens=3, do_sample=False) for each in (model, plain)))
+    assert (
+        type(model.forward.__func__(model, ids, None, labels=ids).logits) is LazyLogits
+    )  # as Accelerate does
     twin, alive = copy.deepcopy(model), weakref.ref(model)
     del model
     assert alive() is None
@@ -326,3 +331,16 @@ def test_memory_stays_far_below_the_logits_and_the_host_never_waits():
             loss_of().backward()
         assert not watched.host_waits
         assert torch.npu.max_memory_allocated() < tokens * vocabulary * 2 / 5
+
+
+@on_ranks(2, backend_timeout=30)
+def test_an_fsdp2_program_has_no_logits_from_its_first_step_on():
+    expected = llama(Trainer())
+    install(Config.from_dict({"hsdp": {"chunk_loss": True}}))
+    model = build(tie_word_embeddings=False)
+    for module in (*model.model.layers, model):
+        torch.distributed.fsdp.fully_shard(module, mesh=make_mesh())
+    output = model(**batch())
+    assert type(output.logits) is LazyLogits
+    output.loss.backward()
+    torch.testing.assert_close((output.loss.detach(), gradients(model)), expected)
