@@ -36,6 +36,9 @@ if TYPE_CHECKING:
     from .init.weights import init_weights
     from .loss.log_probs import token_log_probs
     from .planning.simulation import estimate
+    from .rl.offloading import offload, reload
+    from .rl.streaming import stream_weights
+    from .timing import time_waits
 
 # These names need libraries that cost every rank time and memory, so they are imported on first use.
 _LAZY_MODULES = {
@@ -50,6 +53,7 @@ _LAZY_MODULES = {
     "save": ".checkpoint.resume",
     "save_pretrained": ".checkpoint.export",
     "stream_weights": ".rl.streaming",
+    "time_waits": ".timing",
     "token_log_probs": ".loss.log_probs",
 }
 
@@ -77,11 +81,15 @@ __all__ = [
     "load",
     "load_pretrained",
     "make_selective_checkpoint_context_fn",
+    "offload",
+    "reload",
     "save",
     "save_pretrained",
     "snapshot_training_layout",
     "stats",
+    "stream_weights",
     "tensor_layout",
+    "time_waits",
     "token_log_probs",
     "validate_optimizer_layout",
 ]
