@@ -149,7 +149,11 @@ class _Plan:
             with _KeepViews():
                 made = step.run(made)
             for name in list(made):
-                yield name, made.pop(name).contiguous()
+                tensor = made.pop(name).contiguous()
+                # The consumer holds the last one while the next batch arrives, and a view holds its buffer.
+                is_last = step is batch[-1] and not made
+                is_small = 4 * tensor.nbytes <= tensor.untyped_storage().nbytes()
+                yield name, tensor.clone() if is_last and is_small else tensor
 
 
 class _KeepViews(TorchFunctionMode):

@@ -56,6 +56,7 @@ def check_round_trips(make_model, make_optimizer):
     before, model = allocated(), make_model()
     optimizer = make_optimizer(model)
 
+    @torch.inference_mode()
     def pause():
         assert not host_messages(partial(offload, model, optimizer))
         assert allocated() == before
@@ -122,6 +123,19 @@ def test_ignored_parameters_and_the_scales_of_four_bit_weights_move_too():
         model(x.to("npu"))
     reload(model)
     assert_close(model(x.to("npu")).cpu(), expected)
+
+
+@pytest.mark.slow
+@torch.compiler.set_stance("force_eager")
+@on_ranks(2, device="npu")
+def test_state_of_a_tensor_subclass():
+    optimizers = pytest.importorskip("torchao.optim")
+
+    def make():
+        torch.manual_seed(0)
+        return hsdp(Net(Heavy, depth=1), make_mesh())
+
+    check_round_trips(make, lambda model: optimizers.AdamW8bit(model.parameters()))
 
 
 @on_ranks(2, device="npu")

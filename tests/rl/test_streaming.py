@@ -163,8 +163,7 @@ def test_it_casts_first_prefetches_and_holds_two_units_also_when_offloaded():
         unit = Heavy.BYTES // 2
         assert unit <= stats(model).units["layers.1"].shard_bytes < 1.1 * unit
         # Beside two units there is this rank's half of the next. From the host that half comes in fp32 too.
-        # A unit of this size arrives in a message, and is then unpacked.
-        assert torch.npu.max_memory_allocated() - idle < (3.2 if move is reload else 4.2) * unit
+        assert torch.npu.max_memory_allocated() - idle < (2.6 if move is reload else 3.6) * unit
 
 
 @on_ranks(2)
@@ -241,3 +240,28 @@ def test_refusals():
     with pytest.raises(HSDPError, match="mix old weights with new"):
         next(stream)
     assert_close(streamed(model), weights(model))
+
+
+@slow
+@on_ranks(2)
+def test_inside_the_models_blocks():
+    model, expected = heavy(param_dtype=torch.bfloat16)
+    with model.unsharded(readonly=True):
+        assert_close(streamed(model), expected, rtol=0, atol=0)
+    with model.no_sync():
+        loss_of(model(data(0))).backward()
+    assert_close(streamed(model), expected, rtol=0, atol=0)
+    with model.join():
+        if dist.get_rank():
+            loss_of(model(data(1))).backward()
+        assert_close(streamed(model), expected, rtol=0, atol=0)
+
+
+@slow
+@on_ranks(2)
+def test_a_quantised_subclass_comes_dequantised():
+    quantisation = pytest.importorskip("torchao.quantization")
+    layer = nn.Linear(32, 32, bias=False)
+    layer.weight = nn.Parameter(quantisation.to_nf4(layer.weight.detach(), 16, 8), requires_grad=False)
+    expected = {"weight": layer.weight.get_original_weight()}
+    assert_close(streamed(hsdp(layer)), expected)
