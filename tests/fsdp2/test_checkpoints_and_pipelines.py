@@ -75,6 +75,7 @@ def test_checkpoints_go_both_ways(tmp_path):
                 torch.testing.assert_close(fit(model, optimizer=optimizer, steps=[1]), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["Schedule1F1B", "ScheduleInterleaved1F1B"])
 @on_ranks(4)
 def test_pipelines(schedule):

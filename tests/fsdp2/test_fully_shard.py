@@ -41,7 +41,7 @@ def test_the_signature_is_torchs():
     assert _arguments(fully_shard)[: len(theirs)] == theirs
 
 
-@pytest.mark.parametrize("device", ["cpu", "npu"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("npu", marks=pytest.mark.slow)])
 def test_training_matches_fsdp2_and_the_unsharded_model(device):
     def ranks():
         mesh = make_mesh()
@@ -211,6 +211,7 @@ def test_changes_before_the_first_forward():
     same_on_both(averaging)
 
 
+@pytest.mark.slow
 @on_ranks()
 def test_units():
     mesh, made = make_mesh(), []
@@ -264,6 +265,7 @@ def test_units():
     torch.testing.assert_close(run(abstract, OURS), run(past_the_call, OURS))
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_meshes_and_divisors():
     hybrid = make_mesh(2, 2)

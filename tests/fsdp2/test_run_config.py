@@ -24,6 +24,7 @@ def configured(**sections):
     use_config(Config.from_dict(sections))
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_sharding_options():
     mesh, made = make_mesh(2, 2), []
@@ -52,6 +53,7 @@ def test_sharding_options():
     torch.testing.assert_close(run(lambda ours: fit(shard_by_layer(ours, make_mesh())), OURS), expected)
 
 
+@pytest.mark.slow
 @on_ranks(device="npu")
 def test_offload_and_precision():
     mesh = make_mesh()
