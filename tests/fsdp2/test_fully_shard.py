@@ -176,7 +176,14 @@ def test_changes_before_the_first_forward():
             param.register_post_accumulate_grad_hook(lambda param: dist.all_reduce(param.grad))
         return fit(model, optimizer=sgd(model, foreach=False))
 
-    for program in (emptied_on_one_rank, with_adapter):
+    def with_other_layers(runtime):
+        model = shard_by_layer(runtime, mesh)
+        removed, model.layers[1] = model.layers[1], runtime.fully_shard(Layer(), mesh=mesh)
+        result = fit(model), removed(data(0))
+        assert runtime is THEIRS or unit_names(model) == ["Net", "layers.0", "layers.1", "layers.2"]
+        return result
+
+    for program in (emptied_on_one_rank, with_adapter, with_other_layers):
         same_on_both(program)
     torch.manual_seed(0)
     plain = Net()

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, wraps
 from numbers import Real
 from types import MethodType
@@ -108,8 +108,10 @@ def _request(module: nn.Module) -> Request:
     return request
 
 
-def _requests(module: nn.Module, recurse: bool) -> Iterator[Request]:
-    return _request(module).family() if recurse else iter([_request(module)])
+def _requests(module: nn.Module, recurse: bool) -> list[Request]:
+    request = _request(module)
+    request.link()
+    return request.family() if recurse else [request]
 
 
 def _accept(*_: Any, **__: Any) -> None:
@@ -176,6 +178,7 @@ def waiting_class(base: Any) -> type[nn.Module]:
 def _started(module: nn.Module) -> Request:
     request = _request(module)
     if not request.has_started:
+        request.root.link()
         root = request.root
         waiting = {
             member: type(member)

@@ -1,6 +1,5 @@
 """What one call of `fully_shard` has asked for."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import ref
@@ -29,7 +28,7 @@ class Request:
     config: Config
     #: None is True but for the outermost request.
     reshards_after_forward: bool | None
-    #: The later request that holds this one's modules.
+    #: The request that holds this one's modules.
     outer: "ref[Request] | None" = None
     inner: list["Request"] = field(default_factory=list)
     # What the methods of `FSDPModule` have set.
@@ -53,11 +52,21 @@ class Request:
         outer = self.outer and self.outer()
         return outer.root if outer else self
 
-    def family(self) -> Iterator["Request"]:
+    def family(self) -> list["Request"]:
         """This request and all inside it, outermost first."""
-        yield self
-        for inner in self.inner:
-            yield from inner.family()
+        return list(dict.fromkeys([self, *(each for inner in self.inner for each in inner.family())]))
+
+    def link(self) -> None:
+        """Find the requests inside this one. Until the start, the program may add and remove modules."""
+        if self.has_started:
+            return
+        for each in self.inner:
+            each.outer = None
+        found = dict.fromkeys(request_of(child) for each in self.own_modules() for child in each.children())
+        self.inner = [each for each in found if each is not None and each is not self]
+        for each in self.inner:
+            each.outer = ref(self)
+            each.link()
 
     def own_modules(self) -> list[nn.Module]:
         """Its modules and their descendants, less those of other requests."""

@@ -70,10 +70,7 @@ def fully_shard(
         for buffer in each.buffers(recurse=False):
             if buffer.device != device and not buffer.is_meta:
                 move_in_place(buffer, device)
-    inner = (request_of(each) for member in modules for each in member.modules())
-    request.inner = [each for each in dict.fromkeys(inner) if each is not None and each.root is each]
-    for held in request.inner:
-        held.outer = ref(request)
+    request.link()
     for member in modules:
         vars(member)[REQUEST] = request
         member.__class__ = waiting_class(cast(type, type(member)))
