@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import set_multithreading_enabled
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from ..compat.autograd import gradient_hooks, next_node_number
@@ -60,7 +61,8 @@ def _with_early_gradients(
         values.append(value)
         root = get_gradient_edge(logits)
         del logits
-        with torch.autocast(hidden.device.type, enabled=False):
+        # The device's own thread would let go of the gradients some time after it has returned them.
+        with torch.autocast(hidden.device.type, enabled=False), set_multithreading_enabled(False):
             of_rows, *parts = torch.autograd.grad(root, [rows, *trained], gradient, allow_unused=True)
         del gradient
         if of_hidden is not None:
