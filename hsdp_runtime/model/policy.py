@@ -8,6 +8,7 @@ from torch import nn
 from ..binding.calls import wrap_method, wrapper_of
 from ..binding.convert import move_as_converted
 from ..binding.weights import UnitBinding
+from ..options import ShardLevel
 from ..params.adopted import Cutting, cut, move_to_host
 
 __all__ = ["Cutting", "UnitControl", "as_forward", "control_of", "cut", "move_as_converted", "move_to_host"]
@@ -25,6 +26,11 @@ class UnitControl:
 
     def set_reshards_after_forward(self, flag: bool) -> None:
         self._scheduler.set_reshards_after_forward(flag)
+
+    def set_sums_whole(self, flag: bool) -> None:
+        """Have gradients that need not be final added up unsharded, as they always are at level 1."""
+        unit = self._scheduler.unit
+        unit.policy.reduces_each_backward = not flag and unit.options.level != ShardLevel.SHARD_OPT
 
     def unshard(self) -> None:
         """Show the weights until the unit's next call, the end of a backward, or `hide()`."""

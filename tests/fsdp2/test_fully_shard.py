@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from training import WIDTH, Layer, Net, Trainer, data, full, gradients, loss_of, make_mesh, sgd, weights
 
-from hsdp_runtime import HSDPError
+from hsdp_runtime import HSDPError, stats
 from hsdp_runtime.integrations.fsdp2 import fully_shard, methods
 from hsdp_runtime.model import ShardedTensor, units_in
 
@@ -239,6 +239,13 @@ def test_units():
     same_on_both(lambda runtime: lora(runtime, 0.5))
     assert unit_names(made[-1]) == ["Net", "layers.0", "layers.1", "layers.2"]
 
+    model = Net()
+    model.first = Adapted(nn.Linear(WIDTH, WIDTH))
+    for module in (model.first.down, model.first.up, model.layers[0], model):
+        fully_shard(module, mesh=mesh)
+    model(data(0))
+    assert unit_names(model) == ["Net", "layers.0"]
+
     def ignoring(runtime):
         model = Net()
         return fit(shard_by_layer(runtime, mesh, model, ignored_params={model.layers[0].norm.bias}),
@@ -383,7 +390,11 @@ def test_methods():
             head.reshard()
             hidden.backward(torch.cat([chunk.grad for chunk in chunks]))
 
-        return fit(model, backward)
+        result = fit(model, backward)
+        if runtime is OURS:  # once in each step, and not for each chunk
+            counts = stats(model).units["head"]
+            assert (counts.gathers, counts.reductions) == (3, 3), counts
+        return result
 
     same_on_both(chunked_head)
 

@@ -63,7 +63,7 @@ class Methods:
 
     def set_requires_gradient_sync(self: Any, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         for request in _requests(self, recurse):
-            request.reduces = request.reduces_over_replicas = requires_gradient_sync
+            request.set_reduces(requires_gradient_sync)
         _request(self).update_sync()
 
     def set_requires_all_reduce(self: Any, requires_all_reduce: bool, *, recurse: bool = True) -> None:

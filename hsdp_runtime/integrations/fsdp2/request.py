@@ -40,6 +40,7 @@ class Request:
     has_started: bool = False
     control: UnitControl | None = None
     params: list[ShardedParam] = field(default_factory=list)
+    is_folded: bool = False
     #: False if it was folded into another unit, or if the config keeps it gathered.
     may_reshard: bool = True
 
@@ -112,6 +113,15 @@ class Request:
     def update_params(self) -> None:
         for param in self.params:
             param.divisor, param.fills_zeros = self.divisor or param.topology.size, self.fills_zeros
+
+    def set_reduces(self, flag: bool) -> None:
+        """A unit that is switched off alone runs many short backwards, as a head does on chunks of a loss.
+
+        It adds them up whole and reduces once. The sums of a whole model would fill the device.
+        """
+        self.reduces = self.reduces_over_replicas = flag
+        if self.control and not (flag or self.is_folded):
+            self.control.set_sums_whole(self.root.reduces)
 
     def update_sync(self) -> None:
         """A model finishes all its gradients together, so they wait as long as any request's must."""

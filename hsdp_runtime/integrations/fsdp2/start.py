@@ -54,7 +54,8 @@ def start(root: Request) -> None:
         request.params = [sharded for param in request.own_params() if (sharded := find_sharded(param))]
         request.update_params()
         stays = request.control is None or not request.control.reshards_after_forward
-        request.may_reshard = request not in folded and not (stays and _reshards(request, request is root))
+        request.is_folded = request in folded
+        request.may_reshard = not request.is_folded and not (stays and _reshards(request, request is root))
     root.update_sync()
 
 
@@ -67,9 +68,9 @@ def _as_unit(request: Request, is_root: bool) -> GivenUnit:
 
 
 def _choose_folded(root: Request, sizes: dict[Request, int]) -> set[Request]:
-    """The requests whose parameters go to the unit around them. The root's would be gathered for too long."""
+    """The requests whose parameters go to the unit around them."""
     folded = {each for each in sizes if each is not root and not all(map(has_forward, each.modules))}
-    for outer in sizes.keys() - {root}:
+    for outer in sizes:
         tiny = [
             each
             for each in outer.inner
@@ -78,7 +79,11 @@ def _choose_folded(root: Request, sizes: dict[Request, int]) -> set[Request]:
             and each.unit_options() == outer.unit_options()
         ]
         # A mere list of blocks has no weights of its own, and is no block.
-        if sizes[outer] and sum(sizes[each] for each in tiny) <= _MOST_FOLDED:
+        room = _MOST_FOLDED if sizes[outer] else 0
+        if outer is root:  # it is gathered for the whole step, so it takes only single layers that add little
+            tiny = [each for each in tiny if len(each.own_modules()) == 1]
+            room = sizes[root] // 4
+        if sum(sizes[each] for each in tiny) <= room:
             folded.update(tiny)
     return folded
 
