@@ -84,7 +84,7 @@ class HSDPModule(nn.Module):
         if device is not None and torch.device(device).type not in (home.type, "cpu"):
             raise HSDPError(f"This model is sharded on {home} and cannot move to {device}.")
         for scheduler in schedulers:
-            scheduler.unit.weights.epochs()  # so that it knows which parameters have been written
+            scheduler.unit.weights.count_writes()
             for param in scheduler.unit.params:
                 param.expect_values()
         _allocate_others(self, home, recurse)

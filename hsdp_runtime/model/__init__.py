@@ -89,7 +89,7 @@ def uninitialised_tensors(model: nn.Module) -> list[torch.Tensor]:
     found = []
     for binding in bindings_in(model):
         unit = binding.scheduler.unit
-        unit.weights.epochs()  # so that it knows which parameters have been written
+        unit.weights.count_writes()
         found += [param.param for param in unit.params if param.uninitialised]
         found += [tensor for tensor, _ in binding.uninitialised_tensors()]
     return found
@@ -188,5 +188,5 @@ def weights_changed(params: Iterable[torch.Tensor], frozen_too: bool = True) -> 
         runtime.residency.refresh()
         runtime.called_directly.clear()
     for scheduler in schedulers:  # now, while the device is busy with the step, and not before a gather
-        scheduler.unit.weights.epochs()
+        scheduler.unit.weights.count_writes()
         scheduler.runtime.refresh_views(scheduler.unit)

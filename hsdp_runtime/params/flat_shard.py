@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..comm.accelerator import BufferPool
-from ..compat.tensors import storage_id, storage_users, version_of
+from ..compat.tensors import copy_all, storage_id, storage_users, version_of
 from ..routes.layout import ShardLayout
 from ..tensor.origin import Epoch
 from .format import Format
@@ -58,9 +58,14 @@ class FlatShard:
         if self.flat is not None:
             return self.flat
         flat = self.format.allocate(self.layout.width, pool)
-        for param, offset in zip(self.params, self.layout.offsets, strict=True):
-            flat.narrow(0, offset, param.local.numel()).copy_(param.local.view(-1))
+        shards = [param.local for param in self.params]
+        copy_all(self.layout.parts(flat, [shard.shape for shard in shards]), shards)
         return flat
+
+    def note_no_copy(self) -> None:
+        """No copy of the values is left, so a local tensor that the program has dropped is no doubt."""
+        if self.epoch.is_handed_out:
+            self._stamped_at = -1
 
     def note_copy(self) -> None:
         """The values are being copied. `is_in_doubt` refers to the first copy of each epoch."""

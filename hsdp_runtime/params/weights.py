@@ -83,16 +83,20 @@ class Weights:
     # Whether they are current
 
     def epochs(self) -> list[int]:
-        """It also tells autograd of new writes, so that a graph which saved the old weights will raise."""
+        self.count_writes()
+        return self._counted_at
+
+    def count_writes(self) -> None:
+        """Note which parameters have been written, so that a graph which saved the old weights will raise."""
         epochs = [group.shard.epoch.value for group in self._groups]
-        if epochs != self._counted_at:
-            self._counted_at = epochs
-            # A write through `.data` does not count, as with a plain tensor.
-            if written := [param for param in self._params if param.version != version_of(param.param)]:
-                for param in written:
-                    param.version, param.uninitialised = version_of(param.param), False
-                self.edits.outdate(written)
-        return epochs
+        if epochs == self._counted_at:
+            return
+        self._counted_at = epochs
+        # A write through `.data` does not count, as with a plain tensor.
+        if written := [param for param in self._params if param.version != version_of(param.param)]:
+            for param in written:
+                param.version, param.uninitialised = version_of(param.param), False
+            self.edits.outdate(written)
 
     @property
     def is_lacking(self) -> bool:
@@ -138,7 +142,7 @@ class Weights:
     def require_values(self) -> None:
         if self._is_initialised:
             return
-        self.epochs()
+        self.count_writes()
         for param in self._params:
             if param.uninitialised:
                 raise HSDPError(
@@ -190,9 +194,8 @@ class Weights:
                 each: each.local.clone() for each in self._params if each.encoding.has_hooks
             }
         for group in self._groups:
-            # This gather makes the only copy, so a local tensor that the program has dropped is no doubt.
-            if group.shard.epoch.is_handed_out and group.node_copy is None:
-                group.shard.take_stamp()
+            if group.node_copy is None:
+                group.shard.note_no_copy()
         allocate = self.pool.take if self._is_pooled else self.pool.accelerator.empty
         self._incoming = self._launch(self._allocate(allocate))
         self._gathered_at, self.residency = self.epochs(), Residency.GATHERING

@@ -104,7 +104,7 @@ def _rebind(
     grads: dict[int, Tensor],
 ) -> None:
     unit = scheduler.unit
-    unit.weights.epochs()  # so that it knows which parameters have been written
+    unit.weights.count_writes()
     before = [group.params for group in unit.groups]
     for group in unit.groups:
         if (flat := flats.get(tuple(group.params))) is not None:

@@ -91,6 +91,7 @@ class Unit:
         self.groups[:] = [
             ParamGroup(params, self.options, self.traffic, offloaded) for params in runs_of_alike(self.params)
         ]
+        self.gradients.forget_plan()
         self.is_offloaded = any(group.format.on_host for group in self.groups)
         self.node_copies = [group.node_copy for group in self.groups if group.node_copy]
         #: Whether some of its weights keep their own precision, though it has a `param_dtype`.

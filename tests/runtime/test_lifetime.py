@@ -100,3 +100,13 @@ def test_what_is_kept_between_steps_does_not_grow_with_depth(device):
         assert -Heavy.BYTES / 2 < deep < shallow + Heavy.BYTES / 2
 
     run_ranks(check, device=device)
+
+
+@on_ranks(device="npu")
+def test_a_conversion_frees_the_old_shards():
+    model = hsdp(Net(Heavy), make_mesh())
+    loss_of(model(data(0))).backward()
+    model.zero_grad()
+    before = live_bytes()
+    model.half()
+    assert live_bytes() < 0.6 * before
