@@ -178,7 +178,7 @@ def _with_adapters(model: Any, description: Description) -> nn.Module:
         settings = json.loads(text) | {"inference_mode": False}
         settings.pop("runtime_config", None)
         given = peft.PeftConfig.from_peft_type(**settings)
-        config, kept = copy.copy(given), [key for key in _PLAIN_STARTS if key in settings]
+        config, kept = copy.deepcopy(given), [key for key in _PLAIN_STARTS if key in settings]
         vars(config).update({key: _PLAIN_STARTS[key] for key in kept})
         if is_peft_model(model):
             model.add_adapter(name, config)
@@ -187,7 +187,11 @@ def _with_adapters(model: Any, description: Description) -> nn.Module:
             model = peft.get_peft_model(model, config, name)
         else:
             model.add_adapter(config, name)
-        for key in (*kept, "base_model_name_or_path"):
+        for key in settings.keys() & {
+            *kept,
+            "base_model_name_or_path",
+            "modules_to_save",
+        }:  # PEFT edits these
             setattr(model.peft_config[name], key, getattr(given, key))
     if not description["is_wrapped"]:  # a wrapped model saves all its adapters, and this one the active
         model.set_adapter(description["active_adapters"])
