@@ -304,6 +304,16 @@ def test_hsdp_quantises_a_layer_that_has_not_been_moved_yet(base):
         assert_close(hsdp(model).eval()(batch(0)), stack(base)(batch(0)))
 
 
+@bases("four_bit")
+@on_ranks(2)
+def test_a_layer_takes_a_new_weight_only_in_its_own_quantisation(base):
+    model, expected = hsdp(stack(base)), stack(base)
+    model[0].base.weight = expected[0].base.weight = stack(base, seed=1)[0].base.weight
+    with pytest.raises(HSDPError, match=r"'0\.base\.weight' takes only a weight of its own"):
+        model[0].base.weight = four_bit(nested=False).weight
+    assert_close(model(batch(0)), expected(batch(0)))
+
+
 @pytest.mark.slow
 @bases("nf4")
 @on_ranks(2)

@@ -5,6 +5,7 @@ They offer no hook for that, so these look at who is calling, and import neither
 
 import sys
 import traceback
+from types import FrameType
 from typing import Any
 
 from ..errors import HSDPError
@@ -26,7 +27,8 @@ class RefusesPreparation:
 
 def refuse_saving(name: str) -> None:
     """Raise inside Accelerate's `save`, which writes on the main process alone."""
-    if _is_inside("accelerate.utils.other", "save"):
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    if ("accelerate.utils.other", "save") in map(_function_of, frames):
         raise HSDPError(
             f"Accelerate would save only this rank's shard of '{name}'. {_REMEDY} "
             "Then call its save_state() or save_model() on all ranks."
@@ -34,8 +36,8 @@ def refuse_saving(name: str) -> None:
 
 
 def refuse_dequantising(name: str) -> None:
-    """Raise inside transformers' `dequantize()`, before it has replaced a layer."""
-    if _is_inside("transformers.integrations.bitsandbytes", "dequantize_bnb_weight"):
+    """For a weight's property: raise if transformers' `dequantize()` reads it, before a layer is replaced."""
+    if _function_of(sys._getframe(2)) == ("transformers.integrations.bitsandbytes", "dequantize_bnb_weight"):
         raise HSDPError(
             f"dequantize() would replace the layer of '{name}' with one that is not sharded. Call "
             "hsdp_runtime.save_pretrained(model, folder) on all ranks, open that with from_pretrained(), and "
@@ -43,6 +45,5 @@ def refuse_dequantising(name: str) -> None:
         )
 
 
-def _is_inside(module: str, function: str) -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any((each.f_globals.get("__name__"), each.f_code.co_name) == (module, function) for each in frames)
+def _function_of(frame: FrameType) -> tuple[str | None, str]:
+    return frame.f_globals.get("__name__"), frame.f_code.co_name

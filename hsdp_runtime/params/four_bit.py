@@ -13,6 +13,7 @@ from ..comm.mesh import Topology
 from ..compat.accelerate import refuse_dequantising
 from ..compat.subclasses import plain_functions
 from ..compat.tensors import get_data
+from ..errors import HSDPError
 from ..tensor.operators import mapped
 from ..tensor.sharded import with_parameter_class
 from .encoding import Encoding
@@ -126,8 +127,13 @@ class _Shard(torch.nn.Parameter):
 
     @property
     def quant_state(self) -> Any:
-        refuse_dequantising(self.__dict__[LINK].name)
+        if not torch.compiler.is_compiling():
+            refuse_dequantising(self.__dict__[LINK].name)
         return self.__dict__["quant_state"]
+
+    @quant_state.setter
+    def quant_state(self, state: Any) -> None:
+        self.__dict__["quant_state"] = state
 
 
 _Shard.__name__ = "Params4bit"
@@ -150,9 +156,15 @@ def _layer_class(base: Any) -> Any:
 @torch.no_grad()
 def _assign(weight: Tensor, value: Any) -> None:
     sharded = weight.__dict__[LINK].follow()
-    packed = value.data.to(sharded.topology.device)
+    packed, scales = value.data.to(sharded.topology.device), value.quant_state.as_dict(packed=True)
+    own = sharded.shape, sharded.dtype, sharded.encoding.extra_state().keys()
+    if (packed.shape, packed.dtype, scales.keys()) != own:
+        raise HSDPError(
+            f"'{sharded.name}' takes only a weight of its own shape and quantisation. "
+            "Replace it before hsdp()."
+        )
     sharded.param.copy_(packed)
-    sharded.encoding.load_extra_state(value.quant_state.as_dict(packed=True))
+    sharded.encoding.load_extra_state(scales)
     if weight is not sharded.param:  # inside `unsharded()`, whose bytes must fit the new scales too
         get_data(weight).copy_(packed)
     # PEFT has edited the old weight's attributes, to make the new one from them.
