@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 from unittest import mock
 
 import torch
@@ -43,11 +43,22 @@ class _Idle:
     record = wait = wait_stream = wait_event = synchronize = __init__
 
 
+class Allocator(Protocol):
+    """The figures behind a device's memory statistics, in bytes."""
+
+    capacity: int
+    #: What the backend holds, outside torch's allocator.
+    outside: int
+    allocated: int
+    max_allocated: int
+
+
 class _DeviceModule:
     """Stands where `torch.cuda` or `torch.npu` would."""
 
     Stream = Event = current_stream = _Idle
-    per_node = 1
+    per_node: int
+    allocator: Allocator
 
     def device_count(self) -> int:
         return self.per_node
@@ -65,6 +76,21 @@ class _DeviceModule:
 
     def get_rng_state(self, device: object = None) -> Tensor:
         return torch.get_rng_state()
+
+    def memory_allocated(self, device: object = None) -> int:
+        return self.allocator.allocated
+
+    memory_reserved = memory_allocated
+
+    def max_memory_allocated(self, device: object = None) -> int:
+        return self.allocator.max_allocated
+
+    def reset_peak_memory_stats(self, device: object = None) -> None:
+        self.allocator.max_allocated = self.allocator.allocated
+
+    def mem_get_info(self, device: object = None) -> tuple[int, int]:
+        allocator = self.allocator
+        return allocator.capacity - allocator.outside - allocator.allocated, allocator.capacity
 
     def synchronize(self, *args: Any) -> None:
         pass
@@ -87,10 +113,10 @@ def fake_process_group(size: int) -> Iterator[None]:
 
 
 @contextmanager
-def meta_as_accelerator(per_node: int) -> Iterator[None]:
+def meta_as_accelerator(per_node: int, allocator: Allocator) -> Iterator[None]:
     """Give the meta device streams, autocast, and the fused kernels that change what a step allocates."""
-    _module.per_node = per_node
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(vars(_module), per_node=per_node, allocator=allocator))
         stack.enter_context(mock.patch.object(torch, "meta", _module, create=True))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in map(import_module, ("torch.optim.optimizer", "torch.utils._foreach_utils")):
@@ -178,6 +204,11 @@ def _attention(
 def meta_kernel(op: Operator) -> Callable[..., Any]:
     """What gives the shapes of an operator's outputs, as a device would allocate them."""
     return _SHAPES.get(op, op)
+
+
+def portable_kernel(op: Operator) -> Callable[..., Any]:
+    """What runs on a device that has no kernel of its own for the operator."""
+    return partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
 
 
 def _attention_shapes(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..compat import checkpointing as compat
 from ..compat.autograd import in_backward
 from ..compat.checkpointing import Arguments, Keywords, Operator, OperatorMode, map_leaves, tensors_in
-from ..compat.meta_device import COPY_TO, READ_NUMBER, count_results
+from ..compat.meta_device import COPY_TO, READ_NUMBER, count_results, portable_kernel
 from ..errors import HSDPError
 from . import values
 from .ledger import Allocation, Ledger
@@ -42,6 +42,8 @@ _LIKE = {
 _SELECTIONS = {"index", "masked_select"}
 #: Their last output has the indices of a choice, such as a router's. The value is the position of `dim`.
 _CHOICES = {"topk": 2, "argmax": 1, "max": 1}
+#: bitsandbytes has no kernels for NPUs. Its portable code takes 20 times a packed weight's bytes.
+_UNFUSED = {"bitsandbytes::gemm_4bit", "bitsandbytes::dequantize_4bit"}
 
 
 class _Facts:
@@ -49,6 +51,9 @@ class _Facts:
         self.name = op.overloadpacket.__name__
         self.is_view = op.is_view or torch.Tag.inplace_view in op.tags
         self.is_collective = op.namespace == "c10d"
+        #: Runs it as other operators. Inside a kernel, `to` arrives whole, and claims to return a view.
+        is_unfused = compat.family_name(op) in _UNFUSED
+        self.parts = portable_kernel(op) if is_unfused else op.decompose if self.name == "to" else None
         self.writes = compat.is_mutating(op)
         self.returns_first = self.writes and self.name.endswith("_") and count_results(op) == 1
         self.returns_nothing = self.writes and not count_results(op)
@@ -75,6 +80,9 @@ class SimulatedDevice(OperatorMode):
 
     def run(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
         facts = _facts(op)
+        if facts.parts:
+            with self:
+                return facts.parts(*args, **kwargs)
         if facts.is_view:
             return self._run_natively(op, args, kwargs) if facts.writes else op(*args, **kwargs)
         inputs = tensors_in((args, kwargs) if kwargs else args)
@@ -153,6 +161,9 @@ class SimulatedDevice(OperatorMode):
         # torch rounds pinned allocations up to a power of two.
         self.ledger.add(tensor, 1 << (layout.nbytes - 1).bit_length() if pinned else None)
         return tensor
+
+    def host_buffer(self, numel: int, dtype: torch.dtype) -> Tensor:
+        return self._allocate(Geometry(dtype, torch.Size([numel]), (1,), 0, numel * dtype.itemsize), True)
 
     def _untouched_storage(self, nbytes: int) -> torch.UntypedStorage:
         """Host tensors need an address. All of them map one empty file, which takes neither RAM nor disk."""

@@ -3,12 +3,14 @@
 import weakref
 from collections.abc import Callable, Iterable
 from enum import Enum
-from itertools import accumulate, count
+from itertools import count
 from math import inf
+from operator import itemgetter
 
 from torch import Tensor
 
 from ..compat.tensors import storage_id
+from .report import Parts
 from .values import Contents
 
 
@@ -20,11 +22,8 @@ class Role(Enum):
     GATHERED = "gathered weights"
     MESSAGES = "messages"
     ACTIVATIONS = "activations"
+    LOGITS = "logits"
     BUFFERS = "buffers"
-
-
-class OverLimit(Exception):
-    """The step needs more of the device than the ledger's `limit`."""
 
 
 class Allocation:
@@ -44,13 +43,15 @@ class Ledger:
     """Roles often show only after the allocation, so the peak is worked out at the end."""
 
     def __init__(self, place: Callable[[], str]) -> None:
-        self.limit, self._place = inf, place
+        self._place = place
         #: That of new allocations.
         self.role = Role.BUFFERS
         self._now = count().__next__
         self._live: dict[int, Allocation] = {}
         self._all: list[Allocation] = []
-        self._device_bytes = 0
+        self._start = -1
+        # It is the device's `Allocator`, from which "auto" learns what is spare.
+        self.capacity = self.outside = self.allocated = self.max_allocated = 0
 
     def find(self, tensor: Tensor) -> Allocation | None:
         return self._live.get(storage_id(tensor))
@@ -69,14 +70,19 @@ class Ledger:
     def use(self, allocation: Allocation) -> None:
         if not allocation.is_used:
             allocation.is_used = True
-            self._device_bytes += 0 if allocation.on_host else allocation.nbytes
-            if self._device_bytes > self.limit:
-                raise OverLimit
+            self.allocated += 0 if allocation.on_host else allocation.nbytes
+            self.max_allocated = max(self.max_allocated, self.allocated)
+
+    def disregard_all(self) -> None:
+        """What is alive now counts only once it is used again."""
+        self.allocated = self.max_allocated = 0
+        for allocation in list(self._live.values()):
+            allocation.is_used = False
 
     def _free(self, key: int) -> None:
         if freed := self._live.pop(key, None):
             freed.died, freed.contents, freed.watch = self._now(), None, None
-            self._device_bytes -= freed.nbytes if freed.is_used and not freed.on_host else 0
+            self.allocated -= freed.nbytes if freed.is_used and not freed.on_host else 0
 
     def assign(self, role: Role, tensors: Iterable[Tensor]) -> None:
         for allocation in filter(None, map(self.find, tensors)):
@@ -91,21 +97,20 @@ class Ledger:
 
     def restart(self) -> None:
         """Forget the peaks so far."""
-        self._all = list(self._live.values())
+        self._all, self._start = list(self._live.values()), self._now()
 
-    def peak(self, on_host: bool) -> tuple[str, dict[Role, int]]:
-        """Where the most memory was in use since `restart`, and for what."""
+    def peaks(self, on_host: bool) -> dict[str, Parts]:
+        """For each place since `restart`, the parts when most memory was in use there."""
         used = [each for each in self._all if each.is_used and each.on_host == on_host]
-        changes = sorted(
-            [
-                (0, 0),
-                *((each.born, each.nbytes) for each in used),
-                *((each.died, -each.nbytes) for each in used),
-            ]
-        )
-        totals = list(accumulate(change for _, change in changes))
-        time = int(changes[totals.index(max(totals))][0])
-        parts = dict.fromkeys(Role, 0)
-        for each in used:
-            parts[each.role] += each.nbytes if each.born <= time < each.died else 0
-        return next((each.place for each in used if each.born == time), self._place()), parts
+        changes = [(each.born, each) for each in used] + [(each.died, each) for each in used]
+        parts, total = {role.value: 0 for role in Role}, 0
+        peaks: dict[str, Parts] = {}
+        most: dict[str, int] = {}
+        for time, each in sorted(changes, key=itemgetter(0)):
+            change = each.nbytes if time == each.born else -each.nbytes
+            parts[each.role.value] += change
+            total += change
+            place = each.place if each.born > self._start else "before forward"
+            if time == each.born and total > most.get(place, -1):
+                peaks[place], most[place] = dict(parts), total
+        return peaks

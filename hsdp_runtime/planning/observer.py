@@ -3,13 +3,14 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 
 from ..compat.autograd import in_backward, next_node_number, running_node_number
-from ..compat.checkpointing import plain_parts, tensors_in
+from ..compat.checkpointing import Arguments, Keywords, Operator, plain_parts, tensors_in
 from ..model import units_in
 from ..statistics import stats
 from .device import SimulatedDevice
@@ -22,6 +23,9 @@ class ObservedDevice(SimulatedDevice):
         self._units: set[int] = set()
         #: By the id of a unit's `Weights` or `Gradients`, the role of the tensors that it holds.
         self._owners: dict[int, Role] = {}
+        #: The module that makes a language model's logits, and their width once it has run.
+        self._head: nn.Module | None = None
+        self._vocabulary: tuple[int, ...] | None = None
         self.totals: Counter[str] = Counter()
         self.begin(Role.BUFFERS, "before the first step")
 
@@ -29,7 +33,29 @@ class ObservedDevice(SimulatedDevice):
         self._units = set(map(id, units_in(model)))
         for unit in units_in(model):
             self._owners |= {id(unit.weights): Role.GATHERED, id(unit.gradients): Role.GRADIENTS}
+        # Something may still refer to the whole weights that `build` made. A real job has those on meta.
+        self.ledger.disregard_all()
+        for buffer in filter(None, map(self.ledger.find, model.buffers())):
+            self.ledger.use(buffer)
         self.assign(Role.SHARDS, list(model.parameters()))
+        self._head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+
+    def noticing_logits(self) -> AbstractContextManager[Any]:
+        def notice(module: nn.Module, args: Any, output: Any) -> None:
+            if module is self._head and isinstance(output, Tensor):
+                self._vocabulary = output.shape[-1:]
+                self.assign(Role.LOGITS, output)
+
+        return register_module_forward_hook(notice)
+
+    def run(self, op: Operator, args: Arguments, kwargs: Keywords) -> Any:
+        """What is made from logits and is as wide counts as logits: their copies, softmax and gradients."""
+        result = super().run(op, args, kwargs)
+        if isinstance(result, Tensor) and result.shape[-1:] == self._vocabulary:
+            made, *sources = map(self.ledger.find, [result, *tensors_in(args)])
+            if made and any(each and each.role is Role.LOGITS for each in sources):
+                made.role = Role.LOGITS
+        return result
 
     def assign(self, role: Role, tensors: Any) -> None:
         self.ledger.assign(role, (part for tensor in tensors_in(tensors) for part in plain_parts(tensor)))

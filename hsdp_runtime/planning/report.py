@@ -1,11 +1,29 @@
 """What `estimate()` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..sizes import format_bytes
 from ..statistics import format_table
 
 LEFT_OUT = "the allocator's fragmentation, kernels' workspaces and the communicators' buffers"
+#: The part that NCCL holds outside torch's allocator.
+BACKEND = "NCCL's all-to-all"
+#: The fields of `Estimate` that add up over a step.
+WORK = (
+    "shard_bytes",
+    "replicate_bytes",
+    "copied_bytes",
+    "host_work_bytes",
+    "recomputed_flops",
+    "recomputed_bytes",
+)
+#: Bytes on the device, by what they are for.
+Parts = dict[str, int]
+
+
+def highest(peaks: dict[str, Parts]) -> str:
+    """The first of the places where most memory is in use."""
+    return max(peaks, key=lambda place: sum(peaks[place].values()))
 
 
 @dataclass(frozen=True)
@@ -23,9 +41,10 @@ class Estimate:
         host_work_bytes: the operands of what a step computes on the host, such as an offloaded update.
         recomputed_flops: of the matrix products and attention that checkpoints run again.
         recomputed_bytes: the operands of the other operators that they run again.
+        peaks: for each place in the step, the parts when most memory is in use there.
     """
 
-    parts: dict[str, int]
+    parts: Parts
     peak_at: str
     host_bytes: int
     checkpointed_bytes: int
@@ -36,6 +55,7 @@ class Estimate:
     host_work_bytes: int = 0
     recomputed_flops: int = 0
     recomputed_bytes: int = 0
+    peaks: dict[str, Parts] = field(default_factory=dict, repr=False)
 
     @property
     def peak_bytes(self) -> int:

@@ -1,122 +1,122 @@
-"""Finds the settings that fit and cost least. Every figure comes from simulating that very setting."""
+"""Finds the settings that fit and cost least. From the widest mesh, it changes one thing at a time."""
 
-import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import product
+from functools import cache, cached_property, partial
+from itertools import islice
+from typing import Any
 
 import torch
 
 from ..errors import HSDPError
 from ..optim.build import build_optimizer
 from ..sizes import format_bytes
-from .ledger import OverLimit
-from .report import Estimate
-from .settings import RECOMPUTE, Settings
+from .cluster import HOST_RATE, Cluster
+from .ledger import Role
+from .report import BACKEND, Estimate
+from .settings import Settings
 from .simulation import MOST_RANKS, simulate
+from .spending import after_spending
 from .workload import Workload
 
-# Round rates for one device, in units a second. They only put traffic and recompute on one scale.
-_FLOPS, _DEVICE_MEMORY, _WITHIN_NODE, _BETWEEN_NODES, _HOST = 200e12, 1e12, 150e9, 20e9, 25e9
-#: For how many of the best settings it tries to put spare memory to use.
-_REFINED = 2
+#: The ways to move memory to the host. Each comes after those that it includes.
+_TO_HOST: list[dict[str, Any]] = [
+    {"swap_inputs": inputs, "swap_optimizer": state == "swap", "cpu_offload": state == "offload"}
+    for state in ("device", "swap", "offload")
+    for inputs in (False, True)
+][1:]
 _SHORTEST_LENGTH = 128
-
-
-@dataclass(frozen=True)
-class Cluster:
-    devices: int
-    per_node: int
-    memory: int
-    #: The share of `memory` that is left for what an estimate leaves out.
-    margin: float
-    device_type: str = "npu"
-
-    @property
-    def usable(self) -> int:
-        return int(self.memory * (1 - self.margin))
-
-    def shard_sizes(self) -> list[int]:
-        """Largest first. They are whole nodes, since a part of a node has only a part of its bandwidth."""
-        sizes = range(self.devices, 0, -self.per_node)
-        return [size for size in sizes if self.devices % size == 0]
+_MOST_PADDING = 1.2
 
 
 @dataclass(frozen=True)
 class Candidate:
     settings: Settings
+    #: The step with full recompute and nothing kept gathered, which decides whether the settings fit.
+    least: Estimate
+    #: The step once "auto" has spent what is spare.
     estimate: Estimate
-    per_node: int
-
-    @property
-    def offload_cost(self) -> float:
-        return (self.estimate.copied_bytes + self.estimate.host_work_bytes) / _HOST
-
-    @property
-    def cost(self) -> float:
-        """The seconds that a step's traffic and recompute would take if nothing overlapped them."""
-        estimate, settings = self.estimate, self.settings
-        local = min(settings.shards, self.per_node)
-        nodes = settings.shards // local
-        within = estimate.shard_bytes * (local - 1) / local
-        # Each device of a node carries its own share between the nodes. An all-reduce sends everything twice.
-        between = estimate.shard_bytes * (nodes - 1) / nodes / local
-        between += 2 * estimate.replicate_bytes * (settings.replicas - 1) / settings.replicas
-        recompute = estimate.recomputed_flops / _FLOPS + estimate.recomputed_bytes / _DEVICE_MEMORY
-        return within / _WITHIN_NODE + between / _BETWEEN_NODES + recompute + self.offload_cost
+    cost: float
 
 
-@dataclass(frozen=True)
 class Search:
-    workload: Workload
-    cluster: Cluster
-    #: Gets a line for each simulation.
-    report: Callable[[str], None]
+    def __init__(
+        self,
+        workload: Workload,
+        cluster: Cluster,
+        report: Callable[[str], None],
+        may_swap_optimizer: bool = True,
+    ) -> None:
+        """`report` gets a line for each try."""
+        self.workload, self.cluster, self._report = workload, cluster, report
+        self._to_host = [each for each in _TO_HOST if may_swap_optimizer or not each["swap_optimizer"]]
+        self._tried: dict[Settings, Candidate] = {}
+        self.least = cache(self._least)
 
     def best(self) -> list[Candidate]:
         """The settings that fit, cheapest first."""
-        fitting: list[Candidate] = []
-        too_large: list[Settings] = []
-        for settings in self._candidates():
-            if not any(each.is_leaner_than(settings) for each in too_large) and _may_pay(settings, fitting):
-                choice = self._attempt(settings)
-                fitting.append(choice) if choice else too_large.append(settings)
-        fitting.sort(key=_rank)
-        for choice in fitting[:_REFINED]:
-            fitting += [each for each in self._using_spare_memory(choice, fitting) if each.cost < choice.cost]
-        return sorted(fitting, key=_rank)
+        start, *others = self._starts
+        if not self._make_fit(start):
+            self.leanest()  # it tries what seemed to free too little
+            return self._fitting()
+        # Sharding over the replicas saves on the trained parameters, and costs a copy of the frozen ones.
+        spread = replace(start, shard_over_replicas=self.workload.lora is None)
+        sizes, devices = self.cluster.shard_sizes()[:-1], self.cluster.devices
+        meshes = (replace(spread, replicas=devices // size, shards=size) for size in sizes)
+        # The smallest shard group that fits has the least traffic, and the next has more to spare.
+        if list(islice(filter(self._make_fit, meshes), 2)):
+            hybrid = next(each.settings for each in self._fitting() if each.settings.replicas > 1)
+            self._try(replace(hybrid, shard_over_replicas=not spread.shard_over_replicas))
+        if self.workload.micro_batches > 1:  # level 1 reduces only after the last of them
+            self._try(replace(self._fitting()[0].settings, level=1))
+        for other in others:
+            self._try(replace(self._fitting()[0].settings, chunk_loss=other.chunk_loss))
+        return self._fitting()
 
-    def _candidates(self) -> Iterator[Settings]:
-        # Level 1 differs from level 2 only in what it does between micro-batches.
-        levels = (3, 2, 1) if self.workload.micro_batches > 1 else (3, 2)
-        for offload, level, shards, mode in product(
-            (False, True), levels, self.cluster.shard_sizes(), RECOMPUTE
-        ):
-            yield Settings(self.cluster.devices // shards, shards, level, mode, offload)
+    @cached_property
+    def _starts(self) -> list[Settings]:
+        """The widest mesh without `chunk_loss`, and with it unless the model refuses. The leaner is first."""
+        plain = Settings(1, self.cluster.devices)
+        self.least(plain)
+        with suppress(HSDPError):
+            both = replace(plain, chunk_loss=True), plain
+            return sorted(both, key=lambda each: self.least(each).peak_bytes)
+        return [plain]
 
-    def _using_spare_memory(self, choice: Candidate, fitting: list[Candidate]) -> list[Candidate]:
-        """Keep some units gathered, or recompute only some layers."""
-        settings, spare = choice.settings, self.cluster.usable - choice.estimate.peak_bytes
-        variants: list[Callable[[int], Settings]] = []
-        if settings.level == 3 and replace(settings, level=2) not in (each.settings for each in fitting):
-            variants.append(lambda size: replace(settings, keep_mib=_in_mib(size)))
-        if settings.recompute != "off":
-            held = choice.estimate.checkpointed_bytes
-            variants.append(lambda size: replace(settings, recompute="auto", budget_mib=_in_mib(held + size)))
-        # The peak may grow by more than what is kept, as when it moves to another place in the step.
-        sizes = [size for size in (spare, spare * 3 // 4) if size > max(self.cluster.usable // 20, 2**22)]
-        found = (next(filter(None, map(self._attempt, map(variant, sizes))), None) for variant in variants)
-        return list(filter(None, found))
+    def _make_fit(self, settings: Settings) -> bool:
+        """Move memory to the host if need be, in each way that may free enough and be the cheapest."""
+        on_device = self._try(settings)
+        if self.cluster.holds(on_device.least):
+            return True
+        enough: list[int] = []
+        for changes in self._to_host:
+            variant = replace(settings, **changes)
+            moved = _movable_bytes(on_device.least, variant)
+            if on_device.least.peak_bytes - moved > self.cluster.usable or any(x <= moved for x in enough):
+                continue
+            # What has to go to the host leaves nothing to spare, and travels there and back.
+            least_cost = on_device.cost + 2 * moved / HOST_RATE
+            if all(least_cost < each.cost for each in self._fitting()):
+                enough += [moved] * self.cluster.holds(self._try(variant).least)
+        return bool(enough)
+
+    def _fitting(self) -> list[Candidate]:
+        fitting = (each for each in self._tried.values() if self.cluster.holds(each.least))
+        return sorted(fitting, key=lambda each: (each.cost, each.least.peak_bytes))
 
     def leanest(self) -> Candidate:
-        """The settings that need least, whether or not they fit."""
-        choice = self._attempt(self._leanest_settings(), math.inf)
-        assert choice is not None
-        return choice
+        """When nothing fits, the settings that need least of the device, among those that fit the host."""
+        for changes in reversed(self._to_host):
+            if self.cluster.host_holds(self._try(replace(self._starts[0], **changes)).least):
+                break
+        possible = (each for each in self._tried.values() if self.cluster.host_holds(each.least))
+        return min(possible, key=lambda each: each.least.peak_bytes)
 
-    def _leanest_settings(self) -> Settings:
-        return Settings(1, self.cluster.devices, 3, "full", True)
+    def least_host_bytes(self) -> int | None:
+        """Of a node, among the settings that were tried and fit the device."""
+        needs = (each.least for each in self._tried.values() if self.cluster.device_holds(each.least))
+        return min((each.host_bytes * self.cluster.per_node for each in needs), default=None)
 
     def remedies(self) -> list[dict[str, int]]:
         """Changes of the command's options, each of which makes the leanest settings fit."""
@@ -132,60 +132,72 @@ class Search:
             for factor in (2, 8)
             if (devices := factor * nodes * cluster.per_node) <= MOST_RANKS
         )
-        found = (next(filter(self._fits_with, changes), None) for changes in (smaller_batches, shorter, more))
+        fits_with = partial(self._fits_with, self.leanest().settings)
+        found = (next(filter(fits_with, changes), None) for changes in (smaller_batches, shorter, more))
         return list(filter(None, found))
 
-    def _fits_with(self, changes: dict[str, int]) -> bool:
+    def _fits_with(self, settings: Settings, changes: dict[str, Any]) -> bool:
+        workload, cluster = self.workload, self.cluster
         if "devices" in changes:
-            changed = replace(self, cluster=replace(self.cluster, devices=changes["devices"]))
+            cluster, settings = replace(cluster, **changes), replace(settings, shards=changes["devices"])
         else:
-            changed = replace(self, workload=replace(self.workload, **changes))
-        changed = replace(changed, report=lambda line: self.report(f"with {as_flags(changes)}: {line}"))
-        return changed._attempt(changed._leanest_settings()) is not None
+            workload = replace(workload, **changes)
+        changed = Search(workload, cluster, lambda line: self._report(f"with {as_flags(changes)}: {line}"))
+        return cluster.holds(changed.least(settings))
 
-    def _attempt(self, settings: Settings, limit: float | None = None) -> Candidate | None:
-        workload, per_node = self.workload, self.cluster.per_node
-        optimizer = partial(build_optimizer, optimizer_class=torch.optim.AdamW)
+    def _try(self, settings: Settings) -> Candidate:
+        key = replace(settings, limit_mib=0)
+        if key not in self._tried:
+            least = self.least(key)
+            settings = replace(key, limit_mib=(self.cluster.usable - least.parts.get(BACKEND, 0)) >> 20)
+            estimate = self._with_auto(settings, least) if self.cluster.holds(least) else least
+            self._tried[key] = Candidate(settings, least, estimate, self.cluster.cost(settings, estimate))
+        return self._tried[key]
+
+    def _with_auto(self, settings: Settings, least: Estimate) -> Estimate:
+        if self.workload.depths is None:
+            return self._simulate(self.workload, settings, settings.options())
+        fastest = self._project(settings, settings.fastest_options())
+        return after_spending(least, fastest, settings, self.cluster)
+
+    def _least(self, settings: Settings) -> Estimate:
+        least = self._project(settings, settings.leanest_options())
+        # Swap's partitions and offload's pinned blocks are cut to the size of the whole model.
+        in_blocks = replace(least, host_bytes=int(least.host_bytes * _MOST_PADDING))
+        is_in_doubt = settings.swap_optimizer or (settings.cpu_offload and not self.cluster.holds(in_blocks))
+        if is_in_doubt and self.workload.depths and self.cluster.holds(least):
+            least = self._simulate(self.workload, settings, settings.leanest_options())
+        host = f", and {format_bytes(least.host_bytes * self.cluster.per_node)} of a host"
+        self._report(f"{settings}: {format_bytes(least.peak_bytes)}{host if least.host_bytes else ''}")
+        return least
+
+    def _project(self, settings: Settings, options: dict[str, Any]) -> Estimate:
+        if (depths := self.workload.depths) is None:
+            return self._simulate(self.workload, settings, options)
+        copies = map(self.workload.with_depth, (depths.shallow, depths.deeper))
+        return depths.project(*(self._simulate(each, settings, options, is_copy=True) for each in copies))
+
+    def _simulate(
+        self, workload: Workload, settings: Settings, options: dict[str, Any], is_copy: bool = False
+    ) -> Estimate:
+        cluster = self.cluster
+        optimizer = partial(build_optimizer, optimizer_class=torch.optim.AdamW, swap=settings.swap_optimizer)
         step = workload.build, workload.run, settings.mesh_shape, optimizer, workload.micro_batches
         try:
-            estimate = simulate(
-                *step, per_node, settings.options(), limit or self.cluster.usable, self.cluster.device_type
-            )
-        except OverLimit:
-            self.report(f"{settings}: too large")
-            return None
+            return simulate(*step, cluster.per_node, cluster.device_type, options, pins_blocks=not is_copy)
         except Exception as error:
             cause = error if isinstance(error, HSDPError) else f"{type(error).__name__}: {error}"
             raise HSDPError(
                 f"{workload.model_class.__name__} cannot take a step on tokens: {cause}"
             ) from error
-        self.report(f"{settings}: {format_bytes(estimate.peak_bytes)}")
-        return Candidate(settings, estimate, per_node)
 
 
-def _rank(choice: Candidate) -> tuple[float, int]:
-    return choice.cost, choice.estimate.peak_bytes
-
-
-def _may_pay(settings: Settings, fitting: list[Candidate]) -> bool:
-    """False if it only adds recompute or offload to settings that fit, or if offload alone costs too much."""
-    for other in (each.settings for each in fitting):
-        if (other.shards, other.level) == (settings.shards, settings.level) and settings.is_leaner_than(
-            other
-        ):
-            return False
-    offloaded = [
-        each.offload_cost
-        for each in fitting
-        if each.settings.offload and each.settings.shards >= settings.shards
-    ]
-    return not (settings.offload and offloaded and max(offloaded) > min(each.cost for each in fitting))
-
-
-def _in_mib(size: int) -> int:
-    """Rounded down, to a quarter of a GiB where that loses little."""
-    mib = size >> 20
-    return mib - mib % 256 if mib > 2048 else mib
+def _movable_bytes(on_device: Estimate, settings: Settings) -> int:
+    """The most that these settings can take off the device."""
+    roles = [Role.OPTIMIZER_STATE] * (settings.swap_optimizer or settings.cpu_offload)
+    roles += [Role.SHARDS, Role.GRADIENTS, Role.OPTIMIZER_TEMPORARIES] * settings.cpu_offload
+    state = sum(max(parts[role.value] for parts in on_device.peaks.values()) for role in roles)
+    return state + on_device.checkpointed_bytes * settings.swap_inputs
 
 
 def _halves(number: int, least: int) -> Iterator[int]:

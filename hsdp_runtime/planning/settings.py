@@ -8,70 +8,75 @@ import yaml
 
 from ..recompute import ActivationCheckpointConfig
 
-#: From the mode that holds most to the one that holds least.
-RECOMPUTE = ("off", "selective", "full")
-
 
 @dataclass(frozen=True)
 class Settings:
+    """What makes a job fit. How much to recompute and to keep gathered is left to "auto"."""
+
     replicas: int
     shards: int
-    level: int
-    #: One of `RECOMPUTE`, or "auto" with a `budget_mib`.
-    recompute: str
-    offload: bool
-    keep_mib: int = 0
-    budget_mib: int = 0
+    level: int = 3
+    shard_over_replicas: bool = False
+    chunk_loss: bool = False
+    swap_inputs: bool = False
+    swap_optimizer: bool = False
+    cpu_offload: bool = False
+    #: What "auto" may fill.
+    limit_mib: int = 0
 
     @property
     def mesh_shape(self) -> tuple[int, ...]:
         return (self.shards,) if self.replicas == 1 else (self.replicas, self.shards)
 
-    def is_leaner_than(self, other: "Settings") -> bool:
-        """Whether it saves memory in every way that `other` does."""
-        return (
-            self.shards >= other.shards
-            and self.level >= other.level
-            and RECOMPUTE.index(self.recompute) >= RECOMPUTE.index(other.recompute)
-            and self.offload >= other.offload
-        )
+    def options(self) -> dict[str, Any]:
+        """As `hsdp()` takes them, without those that keep their default."""
+        return self._fixed_options() | {"activation_checkpoint": self._recompute("auto"), **self._spending()}
+
+    def leanest_options(self) -> dict[str, Any]:
+        """What "auto" comes to with no memory to spare."""
+        return self._fixed_options() | {"activation_checkpoint": self._recompute("full")}
+
+    def fastest_options(self) -> dict[str, Any]:
+        """What "auto" comes to with no limit."""
+        return self._fixed_options() | {"shard_level": min(self.level, 2)}
+
+    def _fixed_options(self) -> dict[str, Any]:
+        return {"param_dtype": torch.bfloat16, **self._switches()}
+
+    def _switches(self) -> dict[str, Any]:
+        names = ("shard_over_replicas", "chunk_loss", "cpu_offload")
+        level = {} if self.level == 3 else {"shard_level": self.level}
+        return level | {name: True for name in names if getattr(self, name)}
+
+    def _spending(self) -> dict[str, str]:
+        keeping = {"keep_gathered": "auto"} if self.level == 3 else {}
+        return keeping | {"memory_limit": f"{self.limit_mib}MiB"}
+
+    def _recompute(self, mode: Any) -> str | ActivationCheckpointConfig:
+        return ActivationCheckpointConfig(mode, swap_inputs=True) if self.swap_inputs else mode
 
     def config(self) -> dict[str, Any]:
         """As `Config.from_dict` takes it."""
-        budget = {"memory_budget": _size(self.budget_mib)} if self.budget_mib else {}
+        plain = {"shard_level": self.level, "cpu_offload": self.cpu_offload}
         return {
-            "hsdp": {
-                "shard_level": self.level,
-                "cpu_offload": self.offload,
-                "keep_gathered": _size(self.keep_mib),
-            },
+            "hsdp": plain | self._switches() | self._spending(),
             "mixed_precision": {"enabled": True, "param_dtype": "bf16"},
-            "activation_checkpoint": {"mode": self.recompute, **budget},
-            "optimizer": {"target": "AdamW"},
+            "activation_checkpoint": {"mode": "auto", "swap_inputs": self.swap_inputs},
+            "optimizer": {"target": "AdamW", "swap": self.swap_optimizer},
         }
 
-    def options(self) -> dict[str, Any]:
-        """As `hsdp()` takes them, without those that keep their default."""
-        options: dict[str, Any] = {"shard_level": self.level, "param_dtype": torch.bfloat16}
-        if self.budget_mib:
-            options["activation_checkpoint"] = ActivationCheckpointConfig(
-                "auto", memory_budget=_size(self.budget_mib)
-            )
-        elif self.recompute != "off":
-            options["activation_checkpoint"] = self.recompute
-        others = {"cpu_offload": self.offload, "keep_gathered": _size(self.keep_mib)}
-        return options | {name: value for name, value in others.items() if value}
-
     def code(self) -> str:
-        arguments = ", ".join(f"{name}={_literal(value)}" for name, value in self.options().items())
+        arguments = "".join(f"    {name}={_literal(value)},\n" for name, value in self.options().items())
+        swap = ", swap=True" if self.swap_optimizer else ""
         return (
-            f"{self._mesh_code()}\nmodel = hsdp(model, mesh, {arguments})\n"
-            "optimizer = build_optimizer(model, torch.optim.AdamW)"
+            f"{self._mesh_code()}\nmodel = hsdp(\n    model,\n    mesh,\n{arguments})\n"
+            f"optimizer = build_optimizer(model, torch.optim.AdamW{swap})"
         )
 
     def as_yaml(self) -> str:
         return (
-            "# These settings fit on this mesh. Pass it to config.shard(model, mesh).\n"
+            "# These settings fit on this mesh. Pass it to config.shard(model, mesh), or under `hsdp run`\n"
+            "# have the program make it.\n"
             f"#   {self._mesh_code()}\n{yaml.safe_dump(self.config(), sort_keys=False)}"
         )
 
@@ -79,25 +84,15 @@ class Settings:
         names = '("shard",)' if self.replicas == 1 else '("replicate", "shard")'
         return f"mesh = init_device_mesh(device_type, {self.mesh_shape}, mesh_dim_names={names})"
 
-    def cells(self) -> dict[str, str]:
-        """For a table."""
-        return {
-            "mesh": str(self.mesh_shape),
-            "level": str(self.level),
-            "recompute": f"auto, {_size(self.budget_mib)}" if self.budget_mib else self.recompute,
-            "offload": "yes" if self.offload else "no",
-            "keep_gathered": str(_size(self.keep_mib)),
-        }
-
     def __str__(self) -> str:
-        return ", ".join(f"{name} {cell}" for name, cell in self.cells().items() if cell not in ("no", "0"))
-
-
-def _size(mib: int) -> str | int:
-    return mib and (f"{mib}MiB" if mib % 256 else f"{mib / 1024:.2f}".rstrip("0").rstrip(".") + "GiB")
+        words = [
+            f"level {value}" if name == "shard_level" else name for name, value in self._switches().items()
+        ]
+        words += ["swap_inputs"] * self.swap_inputs + ["optimizer swap"] * self.swap_optimizer
+        return " ".join([str(self.mesh_shape), ", ".join(words)]).strip()
 
 
 def _literal(value: object) -> str:
     if isinstance(value, ActivationCheckpointConfig):
-        return f'ActivationCheckpointConfig("auto", memory_budget="{value.memory_budget}")'
+        return f'ActivationCheckpointConfig("{value.mode}", swap_inputs=True)'
     return f'"{value}"' if isinstance(value, str) else str(value)

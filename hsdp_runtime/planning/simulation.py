@@ -1,10 +1,10 @@
-"""`estimate()`: the real runtime takes two steps on a simulated device, as rank 0 of a fake group."""
+"""`estimate()`: the real runtime takes a few steps on a simulated device, as rank 0 of a fake group."""
 
 import math
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -15,22 +15,23 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.optim import Optimizer
 
 from ..api import hsdp
+from ..comm.accelerator import PinnedArena
 from ..comm.mesh import ALL_TO_ALL_BYTES, standard_collectives_only
 from ..compat.meta_device import fake_process_group, hiding_meta, meta_as_accelerator
 from ..errors import HSDPError
 from ..model import HSDPModule, assume_initialised, topologies_in
+from ..sizes import format_bytes, parse_bytes, parse_limit
 from ..statistics import stats
 from .device import is_program
 from .ledger import Role
 from .observer import ObservedDevice
 from .program import build_model, on_device
-from .report import Estimate
+from .report import BACKEND, Estimate, highest
 from .values import UnknownValues
 
 MOST_RANKS = 2**17
 DEVICE_TYPES = ("npu", "cuda")
-#: The first step allocates the optimizer's state, and learns the order in which the second prefetches.
-_STEPS = 2
+_DEFAULT_MEMORY = 64 * 2**30
 
 
 def estimate(
@@ -42,6 +43,7 @@ def estimate(
     micro_batches: int = 1,
     per_node: int = 8,
     device_type: str = "npu",
+    memory: int | str | None = None,
     **hsdp_options: Any,
 ) -> Estimate:
     """What one rank will need in a steady step. It takes no device and allocates none of the model's memory.
@@ -54,6 +56,7 @@ def estimate(
         micro_batches: how often a step calls `run`, all but the last time inside `no_sync()`.
         per_node: the devices in a node, which decides how gradients travel.
         device_type: "npu" or "cuda", which decides that too, and what an all-to-all costs.
+        memory: that of a device, of which "auto" fills a share unless `memory_limit` is a size.
         hsdp_options: passed to `hsdp()`. `ignored_params` is a function that takes the model.
     """
     shape = tuple(mesh_shape) if isinstance(mesh_shape, Sequence) else (mesh_shape,)
@@ -76,8 +79,9 @@ def estimate(
             raise HSDPError(
                 f"{name} must be a function such as `{example}`, not a {type(function).__name__}."
             )
+    capacity = None if memory is None else parse_bytes(memory, "memory")
     return simulate(
-        build, run, shape, optimizer, micro_batches, per_node, hsdp_options, math.inf, device_type
+        build, run, shape, optimizer, micro_batches, per_node, device_type, hsdp_options, capacity
     )
 
 
@@ -92,11 +96,12 @@ def simulate(
     make_optimizer: Callable[[Any], Optimizer] | None,
     micro_batches: int,
     per_node: int,
+    device_type: str,
     options: dict[str, Any],
-    limit: float = math.inf,
-    device_type: str = "npu",
+    memory: int | None = None,
+    pins_blocks: bool = True,
 ) -> Estimate:
-    """It raises `OverLimit` as soon as a step needs more than `limit` bytes."""
+    """Without `pins_blocks`, pinned buffers count by themselves, so that they grow evenly with a model."""
     if dist.is_initialized():
         raise HSDPError(
             "estimate() starts a fake process group of its own. Call it before init_process_group() and "
@@ -107,28 +112,41 @@ def simulate(
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),
-        meta_as_accelerator(per_node),
+        meta_as_accelerator(per_node, device.ledger),
         mock.patch.dict(
             os.environ, HSDP_STANDARD_COLLECTIVES=str(int(standard_collectives_only(device_type)))
         ),
         fake_process_group(math.prod(mesh_shape)),
+        nullcontext() if pins_blocks else mock.patch.object(PinnedArena, "take", device.host_buffer),
         _naming_the_line(),
     ):
         torch.default_generator.manual_seed(0)
         mesh = init_device_mesh("meta", mesh_shape, mesh_dim_names=("replicate", "shard")[-len(mesh_shape) :])
-        with device:
+        with device, device.noticing_logits():
             model = _shard(build_model(build, device), mesh, options)
             device.follow(model)
             exchanges = any(each.shard.size > 1 and each.shard.widens for each in topologies_in(model))
-            backend_bytes = ALL_TO_ALL_BYTES.get(device_type, 0) if exchanges else 0
+            device.ledger.outside = ALL_TO_ALL_BYTES.get(device_type, 0) if exchanges else 0
+            is_tuned = stats(model).memory is not None
+            if is_tuned:
+                device.ledger.capacity = memory or _default_memory(options.get("memory_limit"), device)
             with hiding_meta():
-                device.ledger.limit = limit - backend_bytes
                 device.begin(Role.OPTIMIZER_STATE, "before the first step")
                 optimizer = make_optimizer(model) if make_optimizer else None
-                for _ in range(_STEPS):
-                    device.restart()
-                    _step(model, run, optimizer, micro_batches, device)
-        return _report(model, device, optimizer, backend_bytes)
+                # The first step allocates the optimizer's state, and learns the order in which to prefetch.
+                # "auto" measures in that step, and corrects its plan in the next.
+                for count in [micro_batches] * 2 if is_tuned else [1]:
+                    _step(model, run, optimizer, count, device)
+                device.restart()
+                _step(model, run, optimizer, micro_batches, device)
+        return _report(model, device, optimizer)
+
+
+def _default_memory(limit: object, device: ObservedDevice) -> int:
+    if limit is not None and isinstance(size := parse_limit(limit), int):
+        return size + device.ledger.outside
+    device.assumptions[f"a device of {format_bytes(_DEFAULT_MEMORY)}, since `memory` was not given"] += 1
+    return _DEFAULT_MEMORY
 
 
 def _shard(model: nn.Module, mesh: Any, options: dict[str, Any]) -> HSDPModule:
@@ -169,15 +187,15 @@ def _step(
     model.zero_grad()
 
 
-def _report(
-    model: nn.Module, device: ObservedDevice, optimizer: Optimizer | None, backend_bytes: int
-) -> Estimate:
-    place, parts = device.ledger.peak(on_host=False)
-    outside = {"NCCL's all-to-all": backend_bytes} if backend_bytes else {}
+def _report(model: nn.Module, device: ObservedDevice, optimizer: Optimizer | None) -> Estimate:
+    outside = {BACKEND: device.ledger.outside} if device.ledger.outside else {}
+    peaks = {place: parts | outside for place, parts in device.ledger.peaks(on_host=False).items()}
+    on_host = device.ledger.peaks(on_host=True).values()
     return Estimate(
-        parts={role.value: size for role, size in parts.items()} | outside,
-        peak_at=place,
-        host_bytes=sum(device.ledger.peak(on_host=True)[1].values()),
+        parts=peaks[highest(peaks)],
+        peak_at=highest(peaks),
+        peaks=peaks,
+        host_bytes=max((sum(parts.values()) for parts in on_host), default=0),
         checkpointed_bytes=sum(layer.held_bytes for layer in stats(model).layers.values()),
         assumptions=(*device.assumptions, *(["no optimizer"] if optimizer is None else [])),
         **device.totals,

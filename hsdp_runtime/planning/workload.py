@@ -4,7 +4,10 @@ import copy
 import inspect
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from torch import nn
 
 from ..errors import HSDPError
 from ..requirements import require
+from .depth import Depths, find_depths, with_depth
 from .limits import limited_building, limited_forward
 
 _LARGEST_CONFIG_BYTES = 2**24
@@ -32,9 +36,24 @@ class Workload:
     seq_len: int
     batch: int
     micro_batches: int
+    #: The rank of the adapters, if only those are trained.
+    lora: int | None = None
+    four_bit: bool = False
+    #: None if no shallow copies can stand for the model.
+    depths: Depths | None = None
+
+    def with_depth(self, depth: int) -> "Workload":
+        return replace(self, config=with_depth(self.config, depth), depths=None)
 
     def build(self) -> nn.Module:
-        return _build(self.model_class, self.config)
+        model = _build(self.model_class, self.config)
+        if self.lora is None:
+            return model
+        import peft
+
+        model = _in_four_bits(model.bfloat16()) if self.four_bit else model.bfloat16()
+        adapters = peft.LoraConfig(r=self.lora, target_modules="all-linear")
+        return peft.get_peft_model(model, adapters)
 
     def run(self, model: nn.Module) -> torch.Tensor:
         device = next(model.parameters()).device_mesh.device_type  # type: ignore[attr-defined]
@@ -43,24 +62,31 @@ class Workload:
             return model(input_ids=tokens, labels=tokens).loss
 
 
-def load_workload(name: str, seq_len: int | None, batch: int, micro_batches: int) -> Workload:
+def load_workload(
+    name: str,
+    seq_len: int | None,
+    batch: int,
+    micro_batches: int,
+    lora: int | None = None,
+    four_bit: bool = False,
+) -> Workload:
     """`name` is a config.json, its folder, or a model on the Hugging Face Hub."""
     require("transformers")
+    if lora:
+        require("peft")
+        import_module("peft")  # now, or what it makes on import would be on the simulated device
+    if four_bit and not lora:
+        raise HSDPError("--load-in-4bit freezes the weights, so it needs adapters to train. Add --lora RANK")
+    if four_bit and not find_spec("bitsandbytes"):
+        raise HSDPError("--load-in-4bit needs bitsandbytes. Run: pip install bitsandbytes")
     import transformers
 
     try:
         settings = _read(_find(name))
-        kind = settings.get("model_type")
-        if not isinstance(kind, str):
-            raise HSDPError('its config has no "model_type", so it is not that of a transformers model')
-        if kind not in transformers.CONFIG_MAPPING:
-            raise HSDPError(
-                f"transformers {transformers.__version__} has no model type {kind!r:.80}, and plan runs no "
-                "remote code. Upgrade transformers, or use hsdp_runtime.estimate()"
-            )
+        kind = _model_type(transformers, settings)
         config_class = transformers.CONFIG_MAPPING[kind]
         with limited_building():
-            config = config_class.from_dict(settings)
+            config = config_class.from_dict(settings | {"model_type": kind})
         _refuse_negative_counts(config)
         model_class = _language_model(transformers, config)
         with torch.device("meta"), limited_building():
@@ -78,7 +104,9 @@ def load_workload(name: str, seq_len: int | None, batch: int, micro_batches: int
     if seq_len and positions and seq_len > positions:
         raise HSDPError(f"--seq-len is {seq_len}, but {name} has embeddings for only {positions} positions")
     seq_len = seq_len or min(positions or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
-    return Workload(model_class, config, parameters, seq_len, batch, micro_batches)
+    with torch.device("meta"):
+        depths = find_depths(model, config, partial(_build, model_class))
+    return Workload(model_class, config, parameters, seq_len, batch, micro_batches, lora, four_bit, depths)
 
 
 def _find(name: str) -> Path:
@@ -126,6 +154,23 @@ def _checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return settings
 
 
+def _model_type(transformers: Any, settings: dict[str, Any]) -> str:
+    """Some models have a type of their own, but name a class of transformers in `architectures`."""
+    kind, names = settings.get("model_type"), settings.get("architectures")
+    if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
+        return kind
+    for name in names if isinstance(names, list) else ():
+        config_class = getattr(getattr(transformers, str(name), None), "config_class", None)
+        if config_class and config_class.model_type in transformers.CONFIG_MAPPING:
+            return config_class.model_type
+    if not isinstance(kind, str):
+        raise HSDPError('its config has no "model_type", so it is not that of a transformers model')
+    raise HSDPError(
+        f"transformers {transformers.__version__} has no model type {kind!r:.80} and none of its "
+        '"architectures", and plan runs no remote code. Upgrade transformers, or use hsdp_runtime.estimate()'
+    )
+
+
 def _refuse_negative_counts(config: Any) -> None:
     """`range(-1)` is empty, so transformers would build a model without those layers and say nothing."""
     negative = {key: value for key, value in vars(config).items() if type(value) is int and value < 0}
@@ -166,6 +211,17 @@ def _build(model_class: Any, config: Any) -> nn.Module:
     config = copy.deepcopy(config)
     config.get_text_config().use_cache = config.use_cache = False
     return model_class(config).float()
+
+
+def _in_four_bits(model: Any) -> Any:
+    """With the layers that `from_pretrained` would swap in."""
+    from transformers import BitsAndBytesConfig
+    from transformers.quantizers import AutoHfQuantizer
+
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16")
+    AutoHfQuantizer.from_config(nf4).preprocess_model(model, device_map=None)
+    model.is_loaded_in_4bit = True  # by which PEFT chooses its layers
+    return model
 
 
 def _learned_positions(model: Any, config: Any) -> int | None:

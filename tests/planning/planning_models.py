@@ -53,8 +53,22 @@ def from_transformers(kind, **settings):
     return lambda: kind(kind.config_class(**settings))
 
 
+def with_adapters(model, four_bit=False):
+    """As docs/quantisation.md builds it."""
+    import peft
+    from transformers.quantizers import AutoHfQuantizer
+
+    model = model.bfloat16()
+    if four_bit:
+        nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
+        AutoHfQuantizer.from_config(hf.BitsAndBytesConfig(**nf4)).preprocess_model(model, device_map=None)
+        model.is_loaded_in_4bit = True
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+
+
+llama = from_transformers("LlamaForCausalLM", **DECODER)
 ARCHITECTURES = {
-    "llama": Architecture(from_transformers("LlamaForCausalLM", **DECODER)),
+    "llama": Architecture(llama),
     "gpt2": Architecture(from_transformers("GPT2LMHeadModel", n_layer=4, use_cache=False)),
     "bert": Architecture(from_transformers("BertForMaskedLM", **BLOCKS)),
     "t5": Architecture(
@@ -68,6 +82,10 @@ ARCHITECTURES = {
     ),
     "vit": Architecture(from_transformers("ViTForImageClassification", **BLOCKS), image_loss),
     "torch-encoder": Architecture(torch_encoder, feature_loss),
+}
+ADAPTED = {
+    "lora": Architecture(lambda: with_adapters(llama())),
+    "4-bit": Architecture(lambda: with_adapters(llama(), four_bit=True)),
 }
 
 
@@ -84,6 +102,7 @@ def on_virtual_npu(
         from virtual_npu import timeline
 
         timeline.state.compute_up_to, timeline.state.capacity = 2**16, capacity  # positions and routing
+        torch.compiler.set_stance("force_eager")  # bitsandbytes would try to compile its kernels
         with torch.device("meta"):
             model = build()
         model = (shard or hsdp_runtime.hsdp)(model, make_mesh(*mesh_shape), **options)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from planning_models import adamw
+from planning_models import DECODER, adamw, from_transformers, language_loss
 from ranks import on_ranks, run_ranks
 from torch import nn
 from training import Net, ShardedTrainer, compare, make_mesh
@@ -64,6 +64,24 @@ def test_sharding_over_replicas_halves_the_state_and_keeps_a_copy_of_the_nodes_s
     assert spread.parts["gathered weights"] == usual.parts["gathered weights"] + 8 * MIB
     assert spread.shard_bytes == usual.shard_bytes
     assert spread.replicate_bytes == 2 * 8 * MIB  # the node's shard is gathered, and its gradient scattered
+
+
+def test_logits_are_a_part_of_their_own_which_chunk_loss_takes_away():
+    """The model's MLP is as wide as its vocabulary, and does not count."""
+    build = from_transformers("LlamaForCausalLM", **DECODER | {"vocab_size": 4096, "num_hidden_layers": 1})
+    step = partial(estimate, build, partial(language_loss, tokens=2**14), 8)
+    whole, chunked = step().peaks.values(), step(chunk_loss=True).peaks.values()
+    in_fp32 = 2**14 * 4096 * 4
+    assert max(parts["logits"] for parts in whole) == 3 * in_fp32  # the softmax, and two gradients
+    assert 0 < max(parts["logits"] for parts in chunked) < in_fp32 / 4
+
+
+def test_auto_fills_a_share_of_the_memory_that_is_given():
+    step = partial(estimate, partial(stack, 8), loss_of, 8, units=nn.Linear, keep_gathered="auto")
+    roomy, tight = step(), step(memory="40MiB")
+    assert "a device of 64.0 GiB" in roomy.assumptions[0] and tight.assumptions == ("no optimizer",)
+    assert tight.peak_bytes <= 36 * MIB < roomy.peak_bytes and tight.shard_bytes > roomy.shard_bytes
+    assert step(memory_limit=36 * MIB) == tight
 
 
 def test_the_temporaries_of_an_optimizer_can_be_the_peak():
@@ -135,6 +153,17 @@ def test_a_model_that_exists_already_stays_as_it_is():
     assert type(model) is nn.Sequential
     for param, (same, value) in zip(model.parameters(), before, strict=True):
         assert param is same and torch.equal(param, value)
+
+
+def test_whole_weights_that_the_program_still_refers_to_do_not_count():
+    kept = []
+
+    def build():
+        model = stack()
+        kept.extend(param.detach() for param in model.parameters())
+        return model
+
+    assert estimate(build, loss_of, 8) == estimate(stack, loss_of, 8)
 
 
 def test_values_that_depend_on_no_weight_are_real():
@@ -219,6 +248,7 @@ def test_an_operator_without_a_rule_for_shapes_is_named():
     [
         *(({"mesh_shape": shape}, "mesh_shape must be") for shape in (0, (2, 2, 2), (), "8", 2.0, (2**20,))),
         ({"micro_batches": 0}, "micro_batches must be"),
+        ({"memory": "much"}, "memory must be"),
         ({"build": nn.Linear(1, 1)}, "build must be a function"),
         ({"build": lambda: None}, "must return an nn.Module"),
         ({"run": lambda model: model(torch.randn(2, 1024))}, r"return the loss.*\[2, 1024\]"),

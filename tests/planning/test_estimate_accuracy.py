@@ -4,11 +4,12 @@ from functools import partial
 
 import pytest
 import torch
-from planning_models import ARCHITECTURES, adamw, device_of, on_virtual_npu
+from planning_models import ADAPTED, ARCHITECTURES, adamw, device_of, on_virtual_npu
 
 from hsdp_runtime import ActivationCheckpointConfig, build_optimizer, estimate
 
 BF16 = {"param_dtype": torch.bfloat16}
+AUTO = {"activation_checkpoint": "auto", "keep_gathered": "auto", "chunk_loss": True, **BF16}
 #: With 512 tokens, weights and messages decide the peak. With 4096, activations do.
 SETTINGS = {
     "level 3": {"tokens": 4096, **BF16},
@@ -40,8 +41,26 @@ MORE_SETTINGS = {
         "tokens": 4096,
         **BF16,
     },
+    "chunk_loss": {"chunk_loss": True, "activation_checkpoint": "full", "tokens": 8192, **BF16},
+    "chunk_loss, all swapped": {
+        "chunk_loss": True,
+        "activation_checkpoint": ActivationCheckpointConfig("full", swap_inputs=True),
+        "optimizer": partial(build_optimizer, optimizer_class=torch.optim.AdamW, swap=True),
+        "tokens": 4096,
+        **BF16,
+    },
+    "auto": {"memory_limit": "800MiB", "tokens": 4096, **AUTO},
+    "auto, no limit": AUTO,
+    "auto, two levels, accumulation": {
+        "memory_limit": "500MiB",
+        "shard_over_replicas": True,
+        "micro_batches": 3,
+        "mesh_shape": (2, 8),
+        "tokens": 2048,
+        **AUTO,
+    },
 }
-QUICK = {("llama", "level 3"), ("torch-encoder", "offload")}
+QUICK = {("llama", "auto"), ("torch-encoder", "offload")}
 # To save time, the others take every other setting, and each starts with another one than its neighbour.
 CASES = [
     (name, setting)
@@ -50,10 +69,12 @@ CASES = [
     if name == "llama" or (row + column) % 2 == 0
 ]
 CASES += [("llama", setting) for setting in MORE_SETTINGS]
+CASES += [(name, setting) for name in ADAPTED for setting in ("full recompute, two nodes", "auto")]
+CASES += [("gpt2", "chunk_loss")]  # its head is tied
 
 
 def compare(name, tokens=512, mesh_shape=(8,), optimizer=adamw, autocast=False, **options):
-    architecture = ARCHITECTURES[name]
+    architecture = (ARCHITECTURES | ADAPTED)[name]
 
     def run(model):
         with torch.autocast(device_of(model), torch.bfloat16, enabled=autocast):

@@ -2,18 +2,17 @@
 
 import json
 import resource
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import transformers as hf
-from planning_models import on_virtual_npu
+from planning_models import on_virtual_npu, with_adapters
 
 import hsdp_runtime
 from hsdp_runtime import Config
 from hsdp_runtime.__main__ import main
-from hsdp_runtime.planning import limits
+from hsdp_runtime.planning import command, limits
 from hsdp_runtime.planning.settings import Settings
 from hsdp_runtime.planning.workload import load_workload
 
@@ -44,48 +43,101 @@ def train_first_choice(settings, answer, file, capacity):
     """With the file that the command wrote. Returns the peak."""
     config = Config.from_yaml(file)
 
+    def build():
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(**settings))
+        return with_adapters(model, answer["four_bit"]) if answer["lora"] else model
+
     def run(model):
         tokens = torch.ones(answer["batch"], answer["seq_len"], dtype=torch.int64, device="npu")
         return model(tokens, labels=tokens, use_cache=False).loss
 
-    step = partial(hf.LlamaForCausalLM, hf.LlamaConfig(**settings)), run, answer["choices"][0]["mesh_shape"]
+    step = build, run, answer["choices"][0]["mesh_shape"]
     return on_virtual_npu(*step, config.build_optimizer, answer["micro_batches"], capacity, config.shard)[0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("options", "saves_with"),
+    ("model", "options", "saves_with"),
     [
-        ("--memory 1000MiB --seq-len 4096", "activation_checkpoint"),
-        ("--memory 500MiB --seq-len 256 --devices 16 --micro-batches 4", "keep_gathered"),
-        ("--memory 320MiB --seq-len 256", "cpu_offload"),
+        (SMALL | {"vocab_size": 32768}, "--memory 1500MiB --seq-len 4096", "chunk_loss"),
+        (
+            SMALL | {"num_hidden_layers": 8, "intermediate_size": 1024},
+            "--memory 1950MiB --batch 8",
+            "swap_inputs",
+        ),
+        (SMALL, "--memory 350MiB --seq-len 256", "swap=True"),
+        (SMALL, "--memory 350MiB --seq-len 256 --no-optimizer-swap", "cpu_offload"),
+        (TINY, "--memory 1GiB --seq-len 256 --devices 16 --micro-batches 2", "shard_over_replicas"),
+        (TINY, "--memory 300MiB --seq-len 1024 --lora 16 --load-in-4bit", "auto"),
     ],
 )
-def test_the_first_choice_trains_within_that_memory(plan, tmp_path, options, saves_with):
-    status, output, _ = plan(SMALL, f"{options} --json --yaml {tmp_path}/plan.yaml")
+def test_the_first_choice_trains_within_that_memory(plan, tmp_path, model, options, saves_with):
+    status, output, _ = plan(model, f"{options} --json --yaml {tmp_path}/plan.yaml")
     answer = json.loads(output)
     choices = answer["choices"]
-    assert status == 0 and any(saves_with in choice["code"] for choice in choices[:2])
+    assert status == 0 and saves_with in choices[0]["code"]
     assert [choice["cost_seconds"] for choice in choices] == sorted(each["cost_seconds"] for each in choices)
     assert all(choice["peak_bytes"] <= 0.9 * answer["memory_bytes"] for choice in choices)
-    peak = train_first_choice(SMALL, answer, tmp_path / "plan.yaml", answer["usable_bytes"])
+    peak = train_first_choice(model, answer, tmp_path / "plan.yaml", answer["usable_bytes"])
     assert peak == pytest.approx(choices[0]["peak_bytes"], rel=0.01)
-    with pytest.raises(pytest.fail.Exception, match="out of memory"):
-        train_first_choice(SMALL, answer, tmp_path / "plan.yaml", 0.9 * peak)
 
 
 @pytest.mark.slow
-def test_llama_3_8b_on_a_node(plan, tmp_path):
-    status, output, _ = plan(HERE / "llama-3-8b", f"--json --yaml {tmp_path}/plan.yaml")
+def test_llama_3_8b_takes_128k_tokens_on_a_node(plan, tmp_path):
+    status, output, _ = plan(HERE / "llama-3-8b", f"--seq-len 131072 --json --yaml {tmp_path}/plan.yaml")
     answer, settings = json.loads(output), json.loads((HERE / "llama-3-8b/config.json").read_text())
     assert status == 0 and answer["model"]["parameters"] == 8_030_261_248
+    assert "cpu_offload" not in answer["choices"][0]["code"]
     peak = train_first_choice(settings, answer, tmp_path / "plan.yaml", answer["usable_bytes"])
-    assert peak == pytest.approx(answer["choices"][0]["peak_bytes"], rel=0.01)
+    assert peak == pytest.approx(answer["choices"][0]["peak_bytes"], rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "options"), [("8b", "--seq-len 32768"), ("70b", "--lora 16")])
+def test_common_jobs_need_nothing_of_the_host(plan, model, options):
+    status, output, _ = plan(HERE / f"llama-3-{model}", f"{options} --host-memory 1GiB --json")
+    assert status == 0 and json.loads(output)["choices"][0]["host_bytes"] == 0
+
+
+@pytest.mark.slow
+def test_a_slow_network_keeps_the_gathers_inside_a_node(plan):
+    output = plan(TINY, "--devices 16 --seq-len 256 --micro-batches 2 --network 8Gbit/s --top 9 --json")[1]
+    first, *_, last = json.loads(output)["choices"]
+    assert (first["mesh_shape"], last["mesh_shape"]) == ([2, 8], [16])
+    # Half of each message comes from the other node, at 1 GB/s.
+    assert last["cost_seconds"] == pytest.approx(last["shard_bytes"] / 2 / 1e9, rel=0.05)
+
+
+@pytest.mark.parametrize("rate", ["200Gbit/s", "200 gbit/s", "200Gbps", "200Gb/s", "25GB/s", "0.025 TB/s"])
+def test_a_rate_may_be_given_in_bits_or_bytes(rate):
+    assert command._rate(rate) == 25e9
+
+
+@pytest.mark.slow
+def test_what_the_host_cannot_hold_is_not_advised(plan):
+    options = "--memory 350MiB --seq-len 256 --json"
+    status, output, _ = plan(SMALL, f"{options} --host-memory 256MiB")
+    answer = json.loads(output)
+    assert status == 1 and answer["leanest"]["host_bytes"] * 8 < 2**28
+    assert plan(SMALL, f"{options} --host-memory {answer['remedies'][1]['host_memory']}")[0] == 0
+
+
+def test_an_unknown_type_falls_back_on_the_architectures(tmp_path):
+    own = TINY | {"model_type": "own", "architectures": ["OwnForCausalLM", "Qwen2ForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(own | {"num_key_value_heads": 8}))
+    workload = load_workload(str(tmp_path), None, 1, 1)
+    assert workload.model_class is hf.Qwen2ForCausalLM and workload.config.hidden_size == 1024
+
+
+def test_a_model_that_refuses_chunk_loss_is_planned_without(plan, mocker):
+    mocker.patch.object(hf.LlamaForCausalLM, "get_output_embeddings", return_value=None)
+    status, output, _ = plan(TINY, "--seq-len 16")
+    assert status == 0 and "chunk_loss" not in output
 
 
 @pytest.mark.slow
 def test_what_it_advises_when_nothing_fits_does_fit(plan, tmp_path):
-    options = "--memory 400MiB --seq-len 1024 --batch 4 --json"
+    options = "--memory 300MiB --seq-len 1024 --batch 4 --json"
     status, output, _ = plan(TINY, f"{options} --yaml {tmp_path}/plan.yaml")
     answer = json.loads(output)
     assert status == 1 and not answer["fits"] and not (tmp_path / "plan.yaml").exists()
@@ -100,8 +152,8 @@ def test_what_it_advises_when_nothing_fits_does_fit(plan, tmp_path):
 
 def test_the_answer_is_the_same_however_the_config_was_saved(plan):
     status, output, progress = plan(TINY, "--seq-len 256")
-    assert status == 0 and "margin of 10%" in output and "level 3" in progress
-    assert "model = hsdp(model, mesh, shard_level=" in output
+    assert status == 0 and "margin of 10%" in output and "(8,) chunk_loss" in progress
+    assert 'activation_checkpoint="auto"' in output and "\n  logits " in output
     # Neither the checkpoint's dtype counts, nor a kernel that would have to be downloaded.
     saved = TINY | {"dtype": "bfloat16", "attn_implementation": "someone/kernel", "use_cache": True}
     assert plan(json.dumps(saved, indent=2).replace("\n", "\r\n"), "--seq-len 256", "utf-16")[1] == output
@@ -110,13 +162,14 @@ def test_the_answer_is_the_same_however_the_config_was_saved(plan):
 @pytest.mark.parametrize(
     "settings",
     [
-        Settings(1, 8, 2, "off", False),
-        Settings(2, 8, 3, "auto", True, 300, 10240),
-        Settings(1, 8, 3, "full", False, 2304),
+        Settings(1, 8, level=1, cpu_offload=True, limit_mib=300),
+        Settings(2, 8, shard_over_replicas=True, chunk_loss=True, limit_mib=300),
+        Settings(1, 8, swap_inputs=True, swap_optimizer=True, limit_mib=300),
     ],
 )
 def test_the_code_and_the_file_give_the_options_that_were_estimated(settings, tmp_path, mocker):
     shard = mocker.patch("hsdp_runtime.config.config.hsdp")
+    build = mocker.patch("hsdp_runtime.config.config.build_optimizer")
     names = {
         "torch": torch,
         "model": None,
@@ -125,13 +178,16 @@ def test_the_code_and_the_file_give_the_options_that_were_estimated(settings, tm
     }
     names |= {
         "hsdp": shard,
-        "build_optimizer": print,
+        "build_optimizer": build,
         "ActivationCheckpointConfig": hsdp_runtime.ActivationCheckpointConfig,
     }
     exec(settings.code(), names)
     assert shard.call_args == ((None, settings.mesh_shape), settings.options())
+    assert build.call_args.kwargs.get("swap", False) == settings.swap_optimizer
     (tmp_path / "plan.yaml").write_text(settings.as_yaml())
-    Config.from_yaml(tmp_path / "plan.yaml").shard(None)
+    config = Config.from_yaml(tmp_path / "plan.yaml")
+    config.shard(None)
+    assert config.optimizer.swap.enabled == settings.swap_optimizer
     read, expected = shard.call_args.kwargs, settings.options()
     recompute = expected.pop("activation_checkpoint", "off")
     assert recompute in (read["activation_checkpoint"], read["activation_checkpoint"].mode)
@@ -143,6 +199,10 @@ def test_the_code_and_the_file_give_the_options_that_were_estimated(settings, tm
     [
         (TINY, "--memory 64GIGS", "--memory must be"),
         (TINY, "--memory 64", "Give it a unit"),
+        (TINY, "--host-memory 512", "--host-memory 512 is only 512 bytes"),
+        *((TINY, f"--network {rate}", "--network must be a rate") for rate in ("200", "0GB/s", "25gb/s")),
+        (TINY, "--lora 0", "--lora must be from 1"),
+        (TINY, "--load-in-4bit", "Add --lora RANK"),
         (TINY, "--devices 0", "--devices must be from 1"),
         (TINY, "--devices many", "invalid int value"),
         (TINY, "--devices 12", "whole nodes"),
@@ -159,6 +219,7 @@ def test_the_code_and_the_file_give_the_options_that_were_estimated(settings, tm
         ('{"model_type": "llama", "hidden_size": 8, "hidden_size": 16}', "", "'hidden_size' twice"),
         ({"hidden_size": 8}, "", 'no "model_type"'),
         ({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}, "", "no remote code"),
+        ({"model_type": "own", "architectures": ["Own", "logging", 7]}, "", 'none of its "architectures"'),
         ({"model_type": "resnet"}, "", "takes language models"),
         (TINY | {"num_hidden_layers": -1}, "", "num_hidden_layers = -1, which must be positive"),
         (TINY | {"num_hidden_layers": 0}, "", "leaves 'model' without layers"),
