@@ -404,9 +404,8 @@ def test_qlora_with_transformers_and_peft(family, source, tmp_path, monkeypatch)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    "way", ["between_calls", *(pytest.param(each, marks=pytest.mark.slow) for each in ("unsharded", "copy"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["between_calls", "unsharded", "copy"])
 def test_qlora_merges_saves_and_dequantises(way, tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)

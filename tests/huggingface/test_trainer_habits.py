@@ -64,6 +64,7 @@ class SavesOnAllRanks(hf.Trainer):
         self.accelerator.wait_for_everyone()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_subclass_saves_in_its_own_way(tmp_path):
     def saved(kind, model, folder):
@@ -98,6 +99,7 @@ def test_a_subclass_may_use_our_export_and_its_errors_reach_all_ranks(tmp_path):
     assert trainer.model.state_dict()["lm_head.weight"].to_local().shape[0] < 40
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_accelerates_hooks_save_and_load_as_under_ddp(tmp_path):
     def run(accelerator, folder):
