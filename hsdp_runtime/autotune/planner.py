@@ -1,27 +1,25 @@
 """Keeps a model's steps within `memory_limit`, and spends what they leave.
 
-A *round* lasts from a training forward until the backward of all that it and later forwards have built.
-It needs the memory that is in use at its start, such as the optimizer's state, and *working* memory on top.
-The first is read in every round. The second is measured in a round that holds as little as it can, and
-counts for batches up to that size. So nothing is extrapolated: a larger batch is measured in the same way.
+A measurement counts for batches up to its own size. Nothing is extrapolated: a larger batch is measured too.
 """
 
 import copy
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
-from weakref import WeakSet, proxy, ref
+from weakref import proxy, ref
 
 import torch
 
-from ..compat.autograd import after_backward
+from ..host.channel import HostChannel
 from ..host.figures import Figures, greatest
-from ..model.memory import Runtime, Unit
+from ..model.memory import Runtime, Unit, is_unsharded
 from ..recompute.budget import Budget, FixedBudget
 from ..sizes import format_bytes
-from .meters import HostMeter, Peak, device_meter
+from .meters import HostMeter, device_meter
+from .rounds import Round, Rounds, covers, size_of
 from .spending import Spending, spend
 
 logger = logging.getLogger("hsdp_runtime")
@@ -31,6 +29,7 @@ _SLACK = 1 / 256
 #: each time, up to the most, so that a job with rare long batches is not measured again and again.
 _FIRST_PATIENCE, _MOST_PATIENCE, _SMALLER = 4, 256, 0.8
 
+_PLANNING = "starting a training forward"
 _UNMEASURED = "No batch of this size had been measured, so it held as little as it could."
 _FULLER = "More memory was in use than the ranks had planned for, so it held as little as it could."
 
@@ -68,26 +67,6 @@ class MemoryPlan:
         )
 
 
-class _Graph:
-    """Stands for one forward's graph, which keeps it alive."""
-
-
-class _Round:
-    def __init__(self, resident: int, limit: int, accumulates: bool, peak: Peak) -> None:
-        self.resident, self.limit, self.accumulates, self.peak = resident, limit, accumulates, peak
-        self.size: Figures = {}
-        #: The graphs that backward has yet to reach.
-        self.graphs: WeakSet[_Graph] = WeakSet()
-        self.measures = False
-        #: The most that its plans have spent.
-        self.spent = 0
-
-    def figures(self) -> Figures:
-        """The limit is negated, since the ranks keep the greatest of each figure and need its least."""
-        needs = {"resident": self.resident, "-limit": -self.limit, "accumulates": int(self.accumulates)}
-        return needs | {"size": self.size}
-
-
 class Planner:
     """Its plan follows from the figures that all ranks have heard, so all have the same.
 
@@ -98,16 +77,14 @@ class Planner:
     def __init__(self, runtime: Runtime, limit: int | float, budget: Budget | None, keeps: bool) -> None:
         self._runtime, self._units = proxy(runtime), runtime.units
         self._arguments = ref(runtime), limit, budget, keeps
-        self._wanted, self._keeps = limit, keeps
+        self._keeps = keeps
         # The user's own budget is not ours to spend.
         self._budget = None if isinstance(budget, FixedBudget) else budget
         self._reserved = budget.limit if isinstance(budget, FixedBudget) else 0
         accelerator = runtime.pool.accelerator
-        self._meter = (
-            device_meter(accelerator) if accelerator.asynchronous else HostMeter(self._units, budget)
-        )
-        #: What this rank has yet to tell, what all have measured, and the figures of the latest rounds.
-        self._news: Figures = {}
+        meter = device_meter(accelerator) if accelerator.asynchronous else HostMeter(self._units, budget)
+        self._rounds = Rounds(self._units, meter, limit, self._budget)
+        #: What all ranks have measured, and the figures of their latest rounds.
         self._measured: Figures = {}
         self._recent: list[Figures] = []
         self._patience = _FIRST_PATIENCE
@@ -119,9 +96,14 @@ class Planner:
         self._plan = self.latest = MemoryPlan("No training forward has run yet.")
         #: The names of the units that stay gathered because of the plan.
         self._kept: tuple[str, ...] = ()
-        self._round: _Round | None = None
         self._inputs: Figures = {}
-        self._is_called_with_grad = self._trains = self._has_warned = False
+        #: The first unit of the pass, until the pass runs a unit with gradients.
+        self._first: Unit | None = None
+        self._trains = self._has_warned = False
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        return self._kept
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Planner":
         """A copy of the model measures for itself."""
@@ -130,92 +112,69 @@ class Planner:
         twin._kept = self._kept
         return twin
 
-    # One rank's rounds
+    # The way through a pass
 
     def note_inputs(self, tensors: Iterable[torch.Tensor]) -> None:
-        """A batch's size is its elements of each dtype, and its length, on which attention depends."""
-        self._inputs, self._is_called_with_grad = {}, torch.is_grad_enabled()
-        for tensor in tensors:
-            elements, longest = f"{tensor.dtype}", f"{tensor.dtype} length"
-            self._inputs[elements] = self._inputs.get(elements, 0) + tensor.numel()
-            if not tensor.is_nested:
-                self._inputs[longest] = max((self._inputs.get(longest, 0), *tensor.shape))
+        self._inputs = size_of(tensors)
 
-    def begin_pass(self, first: Unit, doing: str) -> None:
-        is_accumulating, has_grad = bool(self._runtime.step.placeholders.params), torch.is_grad_enabled()
-        # A method may begin without gradients, as with a frozen encoder, and go on with them.
-        self._trains, inputs = has_grad or self._is_called_with_grad, self._inputs | {"no_grad": 1 - has_grad}
-        self._inputs, self._is_called_with_grad = {}, False
-        if not self._trains:
-            if not is_accumulating:
-                self._keep(())
+    def begin_pass(self, first: Unit) -> None:
+        # Inside `unsharded()` a rank may run alone, and so must change nothing that the ranks share.
+        self._first, self._trains = None if is_unsharded(first) else first, False
+        if self._first and not torch.is_grad_enabled() and not self._runtime.step.placeholders.params:
+            self._keep(())
+        self.before_unit()
+
+    def before_unit(self) -> None:
+        """A pass may begin without gradients, as with a frozen encoder, and go on with them."""
+        if self._first is None or not torch.is_grad_enabled():
             return
-        if self._round is None or not self._round.graphs:
-            resident = self._meter.in_use() - sum(unit.weights.unsharded_bytes for unit in self._units)
-            limit, peak = self._meter.limit(self._wanted), self._meter.watch(exactly=False)
-            self._round = _Round(resident, limit, is_accumulating, peak)
-        this, mode = self._round, self._runtime.coordinator.mode
-        size = {f"{first.id} {name}": value for name, value in inputs.items()}
-        this.size = greatest(this.size, size | {"graphs": len(this.graphs) + 1})
-        coming = this.figures() | {"measures": int(this.measures)}
+        size = {f"{self._first.id} {name}": value for name, value in self._inputs.items()}
+        accumulates, mode = bool(self._runtime.step.placeholders.params), self._runtime.coordinator.mode
+        this = self._rounds.add_forward(size, accumulates)
+        self._first, self._trains = None, True
         # Level 1 does not communicate while it accumulates, so ranks may differ in their micro-batch counts.
-        is_together = mode.finishes_gradients and (first.policy.reduces_each_backward or not is_accumulating)
-        if is_together:
-            heard = mode.channel.reduce(doing, self.news() | {"coming": coming}, greatest)
-            coming = self._learn(heard)["coming"]
-        if (reason := self._reason_to_fall_back(coming)) is None:
+        is_silent = accumulates and not any(unit.policy.reduces_each_backward for unit in self._units)
+        is_together = mode.finishes_gradients and not is_silent
+        needs, is_covered = (
+            self._agree(mode.channel, this) if is_together else (this.figures(), self._covers(this))
+        )
+        if self._spending and is_covered and self._spending.bytes <= max(0, self._room(needs)):
             self._follow_plan()
-            this.spent, self.latest = max(this.spent, self._spent), self._plan
+            this.spent, self.latest = max(this.spent, self._spending.bytes), self._plan
         else:
             self._fall_back(is_together)
+            self._rounds.start_measuring()
+            reason = _FULLER if self._spending and is_covered else _UNMEASURED
             self.latest = MemoryPlan(reason, this.limit, this.resident)
-            if not this.measures:
-                this.measures, this.spent, this.peak = True, 0, self._meter.watch(exactly=True)
 
-    def _reason_to_fall_back(self, coming: Figures) -> str | None:
-        covered = self._measured.get("size", {})
-        if self._spending is None or coming["measures"] or greatest(covered, coming["size"]) != covered:
-            return _UNMEASURED
-        return _FULLER if self._spent > max(0, self._room(coming)) else None
-
-    @property
-    def _spent(self) -> int:
-        return self._spending.bytes if self._spending else 0
+    def _covers(self, this: Round) -> bool:
+        sizes = self._measured.get("sizes", {}).values()
+        is_doubtful = this.measures or self._rounds.distrusts_plan
+        return not is_doubtful and any(covers(size, this.size) for size in sizes)
 
     def end_pass(self, outputs: Sequence[torch.Tensor] | None) -> None:
-        this, graph = self._round, _Graph()
-        if outputs is None:  # what a failed forward has taken says nothing about a batch of its size
-            self._round = None
-        elif this is not None and self._trains:
-            self._meter.read(outputs)
-            for node in {output.grad_fn for output in outputs}:
-                if node is not None:
-                    this.graphs.add(graph)
-                    node.register_prehook(partial(_reach, ref(self), graph))
-
-    def _reach(self, graph: _Graph) -> None:
-        if (this := self._round) is not None and graph in this.graphs:
-            this.graphs.remove(graph)
-            after_backward(partial(self._end_backward, this))
-
-    def _end_backward(self, this: _Round) -> None:
-        # A graph that the program keeps without a backward must not hold the round open past its step.
-        if this is not self._round or (this.graphs and not self._runtime.step.sync):
-            return
-        self._round = None
-        self._meter.read()
-        # A round that followed the plan counts too: its memory may depend on the data, as a mixture's does.
-        measured: Figures = {"working": this.peak.bytes - this.resident - this.spent}
-        if this.measures:
-            measured["size"] = this.size
-        if self._budget is not None and self._budget.has_news:
-            measured["budget"], self._budget.has_news = self._budget.figures(), False
-        self._news = greatest(self._news, {"measured": measured, "round": this.figures()})
+        if self._trains and self._rounds.current is not None:
+            self._rounds.end_forward(outputs)
+        self._inputs, self._first, self._trains = {}, None, False
 
     # What all ranks know
 
+    def _agree(self, channel: HostChannel, this: Round) -> tuple[Figures, bool]:
+        """What the fullest rank needs for its round, and whether every rank's batch has been measured."""
+        coming = {"coming": this.figures(), "is_new": int(not self._covers(this))}
+        heard = self._learn(channel.reduce(_PLANNING, self.news() | coming, greatest))
+        if heard["is_new"] and "measured" in heard:  # the news may cover it
+            heard |= self._with_peers(
+                channel.reduce(_PLANNING, {"is_new": int(not self._covers(this))}, greatest)
+            )
+        return heard["coming"], not heard["is_new"]
+
+    def _with_peers(self, figures: Figures) -> Figures:
+        return self._budget.with_peers(figures) if self._budget else figures
+
     def news(self) -> Figures:
-        return self._news | {"is_under_way": int(bool(self._round and self._round.graphs))}
+        this = self._rounds.current
+        return self._rounds.news | {"is_under_way": int(bool(this and this.graphs))}
 
     def hear(self, figures: Figures) -> None:
         """The ranks have met inside `join()`, where some may have fallen back."""
@@ -224,16 +183,17 @@ class Planner:
 
     def _learn(self, heard: Figures) -> Figures:
         """Take in the greatest of every rank's news, and plan again if they call for it."""
-        heard, self._news = self._budget.with_peers(heard) if self._budget else heard, {}
+        heard, self._rounds.news = self._with_peers(heard), {}
         self._measured = greatest(self._measured, heard.get("measured", {}))
         if "round" in heard:
             self._recent = [*self._recent, heard["round"]][-self._patience :]
-        if "size" not in self._measured:
+        if "sizes" not in self._measured:
             return heard
+        if "sizes" in heard.get("measured", {}):
+            self._measured["sizes"] = _largest(self._measured["sizes"])
         recent = reduce(greatest, [*self._recent, heard.get("coming", {})])
-        has_shrunk = any(
-            recent["size"].get(name, 0) < _SMALLER * value for name, value in self._measured["size"].items()
-        )
+        largest = reduce(greatest, self._measured["sizes"].values())
+        has_shrunk = any(recent["size"].get(name, 0) < _SMALLER * value for name, value in largest.items())
         if has_shrunk and len(self._recent) == self._patience and not heard["is_under_way"]:
             self._measured, self._recent, self._spending = {}, [], None
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
@@ -308,6 +268,10 @@ class Planner:
             )
 
 
-def _reach(planner: "ref[Planner]", graph: _Graph, grads: Any) -> None:
-    if (alive := planner()) is not None:
-        alive._reach(graph)
+def _largest(sizes: Figures) -> Figures:
+    """Those that no other covers."""
+    kept: Figures = {}
+    for name, size in sorted(sizes.items(), key=lambda item: -sum(item[1].values())):
+        if not any(covers(other, size) for other in kept.values()):
+            kept[name] = size
+    return kept

@@ -6,8 +6,6 @@ Times are modelled from sizes and counted in FLOPs, so that all ranks and all ru
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-
 from ..model.memory import Unit, gathered_bytes, trained_share
 from ..recompute.knapsack import cheapest_plan
 from ..recompute.tracker import Choice, Cost, LayerState
@@ -53,7 +51,8 @@ def spend(
         options.append(
             {
                 (choice, keeps): Cost(
-                    max(0, cost.bytes - costs["full"].bytes) + (_kept_bytes(unit) if unit and keeps else 0),
+                    max(0, cost.bytes - costs["full"].bytes)
+                    + (gathered_bytes(unit) if unit and keeps else 0),
                     timing.of(cost.flops, keeps or stays),
                 )
                 for choice, cost in costs.items()
@@ -62,18 +61,9 @@ def spend(
         )
     chosen = list(zip(pairs, options, cheapest_plan(options, max(0, spare)) or (), strict=True))
     kept = [unit for (_, unit), _, (_, keeps) in chosen if unit and keeps]
-    total, of_weights = sum(costs[key].bytes for _, costs, key in chosen), sum(map(_kept_bytes, kept))
+    total, of_weights = sum(costs[key].bytes for _, costs, key in chosen), sum(map(gathered_bytes, kept))
     choices = {layer: choice for (layer, _), _, (choice, _) in chosen if layer}
     return Spending(choices, kept, total - of_weights, of_weights)
-
-
-def _kept_bytes(unit: Unit) -> int:
-    """Autocast makes a half-precision copy of fp32 weights, and the graph then holds that too."""
-    may_be_cast = unit.weights.pool.accelerator.asynchronous and any(
-        group.format.compute_dtype is torch.float32 and group.options.param_dtype is None
-        for group in unit.groups
-    )
-    return gathered_bytes(unit) * (3 if may_be_cast else 2) // 2
 
 
 class _Timing:

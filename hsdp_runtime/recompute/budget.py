@@ -17,6 +17,8 @@ from .tracker import CHOICES, ActivationTracker, Choice, Cost, LayerCall, LayerS
 
 # Returns the greatest figures of the ranks, or None where they may not all take part, as in `join()`.
 Agree = Callable[[Figures], Figures | None]
+#: The facts about a layer that hold for all ranks once any has found them.
+_FLAGS = "communicates", "inside_checkpoint", "was_replayed"
 
 
 class Budget:
@@ -34,7 +36,7 @@ class Budget:
     def choose(self, state: LayerState) -> Choice:
         # A checkpoint around a layer repeats its call and expects it to save the same tensors, so such a
         # layer stays "full". Only the first backward shows this, so until then every layer stays "full".
-        if not self.has_plan or not state.recomputes or state.inside_checkpoint:
+        if not self.has_plan or not state.was_replayed or state.inside_checkpoint:
             return "full"
         if not state.communicates and any(call.was_dropped for call in self.tracker.calls):
             return "full"
@@ -97,7 +99,7 @@ class Budget:
     def figures(self) -> Figures:
         layers = {
             state.name: {choice: cost._asdict() for choice, cost in costs.items()}
-            | {"communicates": int(state.communicates)}
+            | {flag: int(getattr(state, flag)) for flag in _FLAGS}
             for state, costs in self.costs.items()
         }
         return {"layers": layers, "unplanned": self.unplanned_bytes}
@@ -107,7 +109,8 @@ class Budget:
         for state in self.states:
             measured = figures.get("layers", {}).get(state.name)
             state.costs = measured and {choice: Cost(**measured[choice]) for choice in CHOICES}
-            state.communicates |= bool(measured and measured["communicates"])
+            for flag in _FLAGS:
+                setattr(state, flag, getattr(state, flag) or bool(measured and measured[flag]))
 
     def with_peers(self, figures: Figures) -> Figures:
         """A replay repeats a layer's collectives, so the peers in those need the same plan.

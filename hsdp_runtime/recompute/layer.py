@@ -56,5 +56,6 @@ class Layer:
 
     def count_replay(self) -> None:
         self.state.recomputes += 1
+        self.state.was_replayed = True
         if self.budget is not None:
             self.budget.before_replay()

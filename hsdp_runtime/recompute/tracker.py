@@ -39,6 +39,8 @@ class LayerState:
     #: The process groups of the layer's own collectives, by name, with the device of their tensors.
     groups: dict[str, torch.device] = field(default_factory=dict)
     inside_checkpoint: bool = False
+    #: Whether a backward has been through it on some rank, which shows if it is inside a checkpoint.
+    was_replayed: bool = False
 
 
 class LayerCall:

@@ -55,9 +55,15 @@ class Listener(Protocol):
 class PassObserver(Protocol):
     """The planner of "auto". It may change the units' policies when a pass begins."""
 
+    @property
+    def kept(self) -> tuple[str, ...]:
+        """The names of the units that stay gathered, unless a later forward needs their memory."""
+
     def note_inputs(self, tensors: Iterable[torch.Tensor]) -> None: ...
 
-    def begin_pass(self, first: Unit, doing: str) -> None: ...
+    def begin_pass(self, first: Unit) -> None: ...
+
+    def before_unit(self) -> None: ...
 
     def end_pass(self, outputs: Sequence[torch.Tensor] | None) -> None: ...
 
@@ -149,6 +155,8 @@ class Runtime:
             return call
         if not (self.stack and self.step.is_in(State.FORWARD)):  # a pass whose first gather raised has no end
             self._begin_pass(unit, entry)
+        elif self.planner is not None and not borrowed:
+            self.planner.before_unit()
         # A look at weights that are unsharded anyway may happen on some ranks only, so it is not recorded.
         is_recorded = not borrowed or unit.weights.residency is not Residency.UNSHARDED
         if is_recorded:
@@ -176,7 +184,7 @@ class Runtime:
         doing = mode.begin_forward(unit)
         mode.peers.drop_wholes()
         if self.planner is not None:
-            self.planner.begin_pass(unit, doing)
+            self.planner.begin_pass(unit)
         self._orders[mode].restart(entry)
         self._last_unit = None
         # A chunked loss calls the head after the model has returned. Such a call goes on with the last pass.

@@ -115,7 +115,10 @@ class HSDPScheduler:
             # Inside a non-reentrant checkpoint autograd saves nothing, so the first unit needs no hooks.
             is_first = builds_graph and outer is not None and autograd.claim_checkpoint(outer)
             undo.append(self._show(call, show, is_first and autograd.is_recomputation(outer)))
-            if builds_graph and unit.policy.reshards_after_forward and unit.params and not is_first:
+            may_go = unit.policy.reshards_after_forward or (
+                runtime.planner and unit.name in runtime.planner.kept
+            )
+            if builds_graph and may_go and unit.params and not is_first:
                 self._keep_weights_out_of_the_graph(SavedWeightHooks(runtime, call, outer), undo)
         except BaseException:
             self.post_forward(call, None)

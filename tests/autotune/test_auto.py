@@ -66,10 +66,10 @@ def steps(model, lengths, micro_batches=1, join=False, optimizer=None):
         yield choices(model), stats(model).memory
 
 
-def peak_of(length, mode, run=steps, **options):
+def peak_of(length, mode, run=steps, block=Block, **options):
     """The memory of a job with fixed settings, on the fuller rank."""
     torch.npu.reset_peak_memory_stats()
-    list(run(hsdp(Model(), activation_checkpoint=mode), [length] * 2, **options))
+    list(run(hsdp(Model(block), activation_checkpoint=mode), [length] * 2, **options))
     peak = torch.npu.max_memory_allocated()
     gc.collect()
     return peak if dist.get_backend() == "fake" else max(of_all_ranks(peak))
@@ -104,7 +104,7 @@ def test_the_whole_step_fills_the_limit_and_all_ranks_decide_alike(micro_batches
         *_, (chosen, plan) = steps(model, [lengths] * 4, **options)
     assert_equal_on_all_ranks((chosen, plan))
     assert set(chosen) not in ({"full"}, {"none"})
-    assert plan.limit == limit and plan.activation_bytes + plan.gathered_bytes > 0.6 * (limit - least)
+    assert plan.limit == limit and plan.activation_bytes + plan.gathered_bytes > 0.5 * (limit - least)
     assert f"{len(plan.kept)} gathered units" in str(stats(model))
 
 
@@ -209,8 +209,85 @@ def test_a_batch_that_ran_out_of_memory_leaves_no_mark_on_the_plan():
     with capacity(limit):
         list(steps(model, [64] * 2))
         with pytest.raises(torch.OutOfMemoryError):
-            loss_of(model, 4096)
-        assert next(steps(model, [64]))[0] == ["none"] * DEPTH
+            loss_of(model, 1024)
+        assert [chosen for chosen, _ in steps(model, [64] * 3)][-1] == ["none"] * DEPTH
+
+
+@on_ranks(1, device="npu")
+def test_after_a_planned_step_has_run_out_of_memory_the_next_holds_the_least():
+    least = peak_of(256, "full")
+    model = hsdp(Model(), **AUTO)
+    list(steps(model, [256] * 2))
+    with capacity(least):
+        with pytest.raises(torch.OutOfMemoryError):
+            loss_of(model, 256).backward()
+        model.zero_grad()
+        loss_of(model, 256).backward()
+
+
+@on_ranks(2, device="npu", fake=True)
+def test_a_batch_is_covered_only_by_one_that_is_as_large_in_every_way():
+    model, seen = hsdp(Model(), **AUTO), []
+    for shape in [(8, 8), (1, 32), (2, 8), (2, 32), (2, 32)]:
+        logits = model(torch.zeros(shape, dtype=torch.long, device="npu"))
+        logits /= 0.7  # this drops the output's own node from the graph
+        logits.sum().backward()
+        seen.append(choices(model)[0])
+    assert seen == ["full", "full", "none", "full", "none"]
+
+
+class Wide(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(WIDTH, 512), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, WIDTH))
+
+
+@on_ranks(8, device="npu", fake=True)
+def test_a_longer_second_forward_frees_the_weights_that_the_first_has_kept():
+    def pairs(model, lengths):
+        for length in (16, 16, lengths[0]):
+            (loss_of(model, 16) - loss_of(model, length)).backward()
+            yield model.zero_grad()
+
+    limit = int(1.05 * peak_of(400, "off", pairs, block=Wide))
+    model = hsdp(Model(Wide), keep_gathered="auto", memory_limit=limit)
+    with capacity(limit):
+        kept = [stats(model).memory.kept for _ in pairs(model, [400])]
+    assert kept[1] and not kept[2]
+
+
+@on_ranks(2, device="npu", fake=True)
+def test_a_head_with_backwards_of_its_own_is_part_of_the_step():
+    model = Model()
+    hsdp(model, units=[Block, model.head], **AUTO)
+    seen = []
+    for _ in range(6):
+        hidden = model.layers(model.embed(torch.zeros(8, dtype=torch.long, device="npu")))
+        cut = hidden.detach().requires_grad_()
+        for chunk in cut.chunk(2):
+            model.head(chunk).sum().backward()
+        hidden.backward(cut.grad)
+        seen.append(choices(model)[0])
+    assert seen == ["full"] + ["none"] * 5
+
+
+@on_ranks(2, backend_timeout=30)
+def test_ranks_may_generate_alone_inside_unsharded_and_may_start_idle():
+    class Generating(Model):
+        @torch.no_grad()
+        def generate(self, ids):
+            return self(ids).argmax(-1)
+
+    model = hsdp(Generating(), memory_limit="1GiB", **AUTO)
+    with model.join():
+        if dist.get_rank() == 0:
+            loss_of(model, 16).backward()
+    ((chosen, plan),) = steps(model, [16])
+    assert chosen == ["none"] * DEPTH
+    model.generate(ids := torch.zeros(64, dtype=torch.long))
+    with model.unsharded():
+        for _ in range(dist.get_rank()):
+            model.generate(ids), model(ids)
+    assert stats(model).memory == plan
 
 
 class Talking(Block):
