@@ -47,8 +47,10 @@ def _by_rule(model: nn.Module, rule: Layers, found: Named) -> list[nn.Module]:
         return [module for _, module in found[::step]]
     try:
         inspect.signature(rule).bind(0, "", 0)
-    except (TypeError, ValueError):
-        raise HSDPError(f"A function given as layers must take index, name and count: {rule!r}.") from None
+    except (TypeError, ValueError) as error:
+        raise HSDPError(
+            f"A function given as layers must take index, name and count: {rule!r}: {error}."
+        ) from None
     return [module for index, (name, module) in enumerate(found) if rule(index, name, len(found))]
 
 
