@@ -207,7 +207,7 @@ def _what_fits(choices: list[Candidate], cluster: Cluster) -> str:
     ]
     return (
         f"{format_table([list(rows[0]), *(list(row.values()) for row in rows)])}\n"
-        'A job needs least with full recompute and nothing kept gathered. "auto" then fills it to the peak.\n'
+        'A job needs least with full recompute and nothing kept gathered. "auto" may fill it to the peak.\n'
         "The cost counts traffic and recompute at nominal rates. It is not the time of a step.\n\n"
         f"The first of these:\n\n{indent(choices[0].settings.code(), '    ')}\n\n"
         f"What it needs:\n\n{choices[0].least}"

@@ -2,6 +2,7 @@
 
 import json
 import resource
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from planning_models import on_virtual_npu, with_adapters
 import hsdp_runtime
 from hsdp_runtime import Config
 from hsdp_runtime.__main__ import main
+from hsdp_runtime.integrations.fsdp2.settings import read_config
 from hsdp_runtime.planning import command, limits
 from hsdp_runtime.planning.settings import Settings
 from hsdp_runtime.planning.workload import load_workload
@@ -89,7 +91,8 @@ def test_llama_3_8b_takes_128k_tokens_on_a_node(plan, tmp_path):
     assert status == 0 and answer["model"]["parameters"] == 8_030_261_248
     assert "cpu_offload" not in answer["choices"][0]["code"]
     peak = train_first_choice(settings, answer, tmp_path / "plan.yaml", answer["usable_bytes"])
-    assert peak == pytest.approx(answer["choices"][0]["peak_bytes"], rel=0.1)
+    first = answer["choices"][0]
+    assert 0.99 * first["least"]["peak_bytes"] <= peak <= first["peak_bytes"]  # a projected peak is a bound
 
 
 @pytest.mark.slow
@@ -120,6 +123,16 @@ def test_what_the_host_cannot_hold_is_not_advised(plan):
     answer = json.loads(output)
     assert status == 1 and answer["leanest"]["host_bytes"] * 8 < 2**28
     assert plan(SMALL, f"{options} --host-memory {answer['remedies'][1]['host_memory']}")[0] == 0
+
+
+def test_hsdp_run_takes_the_file_unless_it_swaps_the_programs_optimizer(tmp_path):
+    file = tmp_path / "plan.yaml"
+    settings = Settings(2, 8, shard_over_replicas=True, chunk_loss=True, swap_inputs=True, limit_mib=300)
+    file.write_text(settings.as_yaml())
+    assert Config.from_dict(json.loads(read_config(file))) == Config.from_yaml(file)
+    file.write_text(replace(settings, swap_optimizer=True).as_yaml())
+    with pytest.raises(hsdp_runtime.HSDPError, match="--no-optimizer-swap"):
+        read_config(file)
 
 
 def test_an_unknown_type_falls_back_on_the_architectures(tmp_path):
