@@ -43,6 +43,8 @@ class Policy:
     grad_scale: float
     #: It stays unsharded after a forward that has no backward too, as for the next token of a generation.
     outlasts_inference: bool = False
+    #: If it is kept after forward, it also stays from one micro-batch to the next.
+    outlasts_backward: bool = True
 
 
 @dataclass(frozen=True)

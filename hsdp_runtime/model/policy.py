@@ -27,6 +27,9 @@ class UnitControl:
     def set_reshards_after_forward(self, flag: bool) -> None:
         self._scheduler.set_reshards_after_forward(flag)
 
+    def set_reshards_after_backward(self, flag: bool) -> None:
+        self._scheduler.unit.policy.outlasts_backward = not flag
+
     def set_sums_whole(self, flag: bool) -> None:
         """Have gradients that need not be final added up unsharded, as they always are at level 1."""
         unit = self._scheduler.unit

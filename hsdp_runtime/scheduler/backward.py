@@ -214,7 +214,8 @@ class Backward:
             self._forget(call)
             self._coordinator.mode.peers.drop_wholes()
             if not self.is_open(unit):
-                if self._step.sync and unit in self._must_reduce and self.awaited[unit] <= 0:
+                may_go = self._step.sync or not unit.policy.outlasts_backward
+                if may_go and unit in self._must_reduce and self.awaited[unit] <= 0:
                     residency.allow_eviction(unit)
                 residency.evict()
                 if unit.gradients.arrived or unit in self._must_reduce:

@@ -430,6 +430,10 @@ def test_methods():
     assert "layers.0" not in resident(model)
     model.set_requires_gradient_sync(False)
     loss_of(output).backward()
+    for flag in (True, False):
+        model.set_reshard_after_backward(flag)
+        loss_of(model(data(0))).backward()
+        assert resident(model) == ([] if flag else ["Net", "layers.0"])
     model.reset_iter_state()
     torch.testing.assert_close(gradients(model), first)
 

@@ -31,7 +31,6 @@ ONLY_SPEED = (
     "set_modules_to_forward_prefetch",
     "set_post_optim_event",
     "set_reduce_scatter_max_input_buffers",
-    "set_reshard_after_backward",
     "set_separate_reduce_scatter_group",
     "set_symm_mem_for_comm",
     "set_unshard_in_backward",
@@ -78,6 +77,11 @@ class Methods:
             request.reshards_after_forward = reshard_after_forward
             if request.control and request.may_reshard:
                 request.control.set_reshards_after_forward(reshard_after_forward)
+
+    def set_reshard_after_backward(self: Any, reshard_after_backward: bool, *, recurse: bool = True) -> None:
+        for request in _requests(self, recurse):
+            request.reshards_after_backward = reshard_after_backward
+            request.update_residency()
 
     def set_gradient_divide_factor(self: Any, factor: float | None) -> None:
         if factor is not None and not (isinstance(factor, Real) and math.isfinite(factor) and factor):

@@ -32,6 +32,7 @@ class Request:
     outer: "ref[Request] | None" = None
     inner: list["Request"] = field(default_factory=list)
     # What the methods of `FSDPModule` have set.
+    reshards_after_backward: bool = True
     divisor: float | None = None
     fills_zeros: bool = False
     reduces: bool = True
@@ -113,6 +114,12 @@ class Request:
     def update_params(self) -> None:
         for param in self.params:
             param.divisor, param.fills_zeros = self.divisor or param.topology.size, self.fills_zeros
+
+    def update_residency(self) -> None:
+        """Where the config spends memory on gathered weights, they stay between micro-batches too."""
+        spends = self.config.hsdp.shard_level != 3 or bool(self.config.hsdp.keep_gathered)
+        if self.control and not (self.is_folded or spends):
+            self.control.set_reshards_after_backward(self.reshards_after_backward)
 
     def set_reduces(self, flag: bool) -> None:
         """A unit that is switched off alone runs many short backwards, as a head does on chunks of a loss.

@@ -55,6 +55,7 @@ def start(root: Request) -> None:
         request.update_params()
         stays = request.control is None or not request.control.reshards_after_forward
         request.is_folded = request in folded
+        request.update_residency()
         request.may_reshard = not request.is_folded and not (stays and _reshards(request, request is root))
     root.update_sync()
 
