@@ -14,14 +14,17 @@ from torch.distributed.tensor import DTensor
 from ..compat.accelerate import RefusesPreparation
 from ..compat.modules import buffer_table, parameter_table
 from ..errors import HSDPError
+from ..huggingface.merge_state import MergeState, tuner_layers
 from ..join.joined import joined
+from ..params.four_bit import FourBit, Scales
 from ..params.param import local_part
 from ..params.uninitialised import poison, with_values
 from ..scheduler.runtime import Runtime
-from ..scheduler.unsharded import unsharded_block
+from ..scheduler.unit import Unit
+from ..scheduler.unsharded import Snapshot, unsharded_block
 from .calls import bindings_in, wrap_method
 from .convert import Convert, move_as_converted
-from .weights import UnitBinding
+from .weights import ParameterTable, UnitBinding
 
 
 class _RefusesDDP:
@@ -65,7 +68,7 @@ class HSDPModule(nn.Module):
 
         With `readonly` they are in the compute dtype, and each rank leaves the block in its own time.
         """
-        return unsharded(bindings_in(self), writeback, readonly)
+        return unsharded(bindings_in(self), writeback, readonly, self)
 
     def join(self) -> AbstractContextManager[None]:
         """Let ranks take different paths through the model. Gradients are final when the block ends."""
@@ -121,10 +124,22 @@ def _runtimes(model: nn.Module) -> list[Runtime]:
 
 
 def unsharded(
-    bindings: list[UnitBinding], writeback: bool, readonly: bool = False
+    bindings: list[UnitBinding], writeback: bool, readonly: bool = False, model: nn.Module | None = None
 ) -> AbstractContextManager[None]:
+    """Where edits are dropped, PEFT's layers in `model` forget the merges that made them."""
+    layers: dict[Unit, list[nn.Module]] = {}
+    for layer in () if model is None else tuner_layers(model):
+        table = parameter_table(layer.get_base_layer())
+        owners = table.owners.values() if isinstance(table, ParameterTable) else ()
+        for unit in {binding.scheduler.unit for binding, _ in owners}:
+            layers.setdefault(unit, []).append(layer)
+
+    def take_snapshots(unit: Unit) -> list[Snapshot]:
+        encodings = (param.encoding for param in unit.params if isinstance(param.encoding, FourBit))
+        return [*map(MergeState, layers.get(unit, ())), *map(Scales, encodings)]
+
     units = [(each.scheduler, partial(each.show, runs=False)) for each in bindings]
-    return unsharded_block(units, writeback, readonly)
+    return unsharded_block(units, writeback, readonly, take_snapshots)
 
 
 def _allocate_others(model: nn.Module, device: torch.device, recurse: bool) -> None:

@@ -28,6 +28,8 @@ class Encoding:
     is_packed = False
     #: The class has FSDP's methods for before and after an all-gather, and they decide what travels.
     has_hooks = False
+    #: The quantised values are the transpose of the weight that a checkpoint holds.
+    is_transposed = False
 
     def outline(self, original: Tensor) -> Tensor:
         """A tensor with the shape and dtype of what is sharded. It may have no values."""

@@ -39,13 +39,14 @@ class FourBit(Encoding):
     is_packed = True
     #: bitsandbytes' `QuantState`, which the module shares. `store` makes it, and it is then updated in place.
     state: Any
+    #: Inside `unsharded()`, the scales that fit the shards' bytes.
+    snapshot: "Scales | None" = None
 
     def __init__(self, original: Any) -> None:
         names = ("blocksize", "compress_statistics", "quant_type", "quant_storage")
         self._settings = {name: getattr(original, name) for name in names}
         self._is_quantised = original.quant_state is not None
         self._shape = torch.Size(original.quant_state.shape if self._is_quantised else original.shape)
-        self._is_transposed = False
 
     def outline(self, original: Tensor) -> Tensor:
         if self._is_quantised:
@@ -99,18 +100,18 @@ class FourBit(Encoding):
         # On some CPUs, evaluation would repack the weight in place, into another shape.
         module.support_avx512bf16_for_cpu = False
         # transformers replaces GPT-2's layers too, whose checkpoints hold the weight the other way round.
-        self._is_transposed = getattr(getattr(module, "source_cls", None), "__name__", None) == "Conv1D"
+        self.is_transposed = getattr(getattr(module, "source_cls", None), "__name__", None) == "Conv1D"
 
     def show(self, weight: Tensor) -> Tensor:
         weight.__class__ = Params4bit
         return weight
 
     def can_quantise(self, value: Tensor) -> bool:
-        shape = self._shape[::-1] if self._is_transposed else self._shape
+        shape = self._shape[::-1] if self.is_transposed else self._shape
         return value.shape == shape and value.is_floating_point() and value.itemsize > 1
 
     def quantise(self, value: Tensor) -> Tensor:
-        packed, state = self._quantised(value.T if self._is_transposed else value)
+        packed, state = self._quantised(value.T if self.is_transposed else value)
         vars(self.state).update(vars(state))
         return packed
 
@@ -120,6 +121,27 @@ class FourBit(Encoding):
     def load_extra_state(self, state: Mapping[str, Tensor]) -> None:
         values = {key: value.clone() for key, value in (self.extra_state() | dict(state)).items()}
         vars(self.state).update(vars(_functions().QuantState.from_dict(values, self._device)))
+
+
+class Scales:
+    """A snapshot of a weight's scales. They must go back if `unsharded()` drops the bytes that fit them."""
+
+    def __init__(self, encoding: FourBit) -> None:
+        self._encoding, encoding.snapshot = encoding, self
+        self._kept: dict[str, Any] = {}
+
+    def before_edit(self) -> None:
+        self._kept = self._kept or dict(vars(self._encoding.state))
+
+    def has_changed(self) -> bool:
+        return bool(self._kept)
+
+    def keep(self) -> None:
+        self._kept = {}
+
+    def restore(self) -> None:
+        vars(self._encoding.state).update(self._kept)
+        self._encoding.snapshot = None
 
 
 class _Shard(torch.nn.Parameter):
@@ -163,10 +185,14 @@ def _assign(weight: Tensor, value: Any) -> None:
             f"'{sharded.name}' takes only a weight of its own shape and quantisation. "
             "Replace it before hsdp()."
         )
-    sharded.param.copy_(packed)
+    if (snapshot := sharded.encoding.snapshot) is not None:  # an edit like any other in `unsharded()`
+        snapshot.before_edit()
+        weight.data.copy_(packed)
+    else:
+        sharded.param.copy_(packed)
+        if weight is not sharded.param:  # in a forward, whose bytes must fit the new scales too
+            get_data(weight).copy_(packed)
     sharded.encoding.load_extra_state(scales)
-    if weight is not sharded.param:  # inside `unsharded()`, whose bytes must fit the new scales too
-        get_data(weight).copy_(packed)
     # PEFT has edited the old weight's attributes, to make the new one from them.
     sharded.attributes.update(bnb_quantized=True)
     sharded.attributes.pop("requires_grad", None)

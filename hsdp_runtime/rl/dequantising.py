@@ -23,7 +23,7 @@ def is_quantised(tensor: Tensor) -> bool:
 def is_transposed(tensor: Tensor) -> bool:
     """transformers quantises GPT-2's layers too, whose checkpoints hold the weight the other way round."""
     sharded = find_sharded(tensor)
-    return sharded is not None and getattr(sharded.encoding, "_is_transposed", False)
+    return sharded is not None and sharded.encoding.is_transposed
 
 
 def shape_of(tensor: Tensor) -> torch.Size:

@@ -1,7 +1,8 @@
 """`model.unsharded()`: whole weights for the length of a block, and the way of edits back to the shards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -10,11 +11,31 @@ from ..compat.autograd import internal
 from ..errors import HSDPError
 from ..params.param import ShardedParam
 from .scheduler import HSDPScheduler, Show
+from .unit import Unit
+
+
+class Snapshot(Protocol):
+    """Of state that changes together with an edit to the weights, and so must share the edit's fate."""
+
+    def has_changed(self) -> bool: ...
+
+    def keep(self) -> None:
+        """The edits have reached the shards, so take the snapshot again."""
+
+    def restore(self) -> None:
+        """The whole weights are gone, with any edits that were not kept."""
+
+
+#: For each unit that is inside a block, the snapshots that fit its shards. Nested blocks share them.
+_snapshots: dict[Unit, list[Snapshot]] = {}
 
 
 @contextmanager
 def unsharded_block(
-    units: Sequence[tuple[HSDPScheduler, Show]], writeback: bool, readonly: bool
+    units: Sequence[tuple[HSDPScheduler, Show]],
+    writeback: bool,
+    readonly: bool,
+    take_snapshots: Callable[[Unit], list[Snapshot]],
 ) -> Iterator[None]:
     for scheduler, _ in units:
         if scheduler.unit.weights.is_readonly and not readonly:
@@ -34,6 +55,9 @@ def unsharded_block(
         shown = [
             stack.enter_context(_show(*each, writeback, readonly)) for each in units if each[0].unit.params
         ]
+        for unit in (each.unit for each in shown if each.unit not in _snapshots):
+            _snapshots[unit] = take_snapshots(unit)
+            stack.callback(_restore, unit)
         for scheduler, _ in units:
             scheduler.runtime.pool.release_idle()
         yield
@@ -46,6 +70,11 @@ def unsharded_block(
         for coordinator in coordinators if writeback else ():
             coordinator.mode.meet("leaving unsharded()")
             _write_back([each for each in shown if each.unit.coordinator is coordinator])
+
+
+def _restore(unit: Unit) -> None:
+    for snapshot in _snapshots.pop(unit):
+        snapshot.restore()
 
 
 class _Wholes:
@@ -118,8 +147,16 @@ def _write_back(units: list[_Wholes]) -> None:
         flag * (1 + (dist.get_rank() == param.topology.first_rank))
         for param, flag in zip(weights, mine, strict=True)
     ]
+    changed = [int(any(snapshot.has_changed() for snapshot in _snapshots[each.unit])) for each in units]
+    marks += [*changed, *(1 - flag for flag in changed)]
     marks = units[0].unit.coordinator.channel.maximum(marks, "leaving unsharded()")
-    edited = {param: mark for param, mark in zip(weights, marks, strict=True) if mark}
+    edited = {param: mark for param, mark in zip(weights, marks, strict=False) if mark}
+    on_some, not_on_all = marks[len(weights) : -len(units)], marks[-len(units) :]
+    for each in (each for each, *flags in zip(units, on_some, not_on_all, strict=True) if all(flags)):
+        raise HSDPError(
+            f"Inside unsharded(), only some ranks merged or unmerged an adapter in '{each.unit.name}', or "
+            "replaced a quantised weight there. The others would misread the new weights, so do it on all."
+        )
     for param in (param for param, mark in edited.items() if mark == 1):
         raise HSDPError(
             f"Inside unsharded(), '{param.name}' was edited on some ranks but not on the first, whose edits "
@@ -133,3 +170,5 @@ def _write_back(units: list[_Wholes]) -> None:
     for each in units:
         each.unit.weights.edits.take()
         each.unit.weights.edited_wholes.clear()
+        for snapshot in _snapshots[each.unit]:
+            snapshot.keep()
