@@ -6,8 +6,7 @@ from torch.optim import Optimizer
 
 from ..comm.accelerator import Accelerator
 from ..errors import HSDPError
-from ..model import topologies_in
-from ..model.moving import move_shards
+from ..model.moving import accelerator_of, move_shards
 from ..optim.moving import move_state
 from .whole_tensors import offload_whole_tensors, reload_whole_tensors
 
@@ -40,11 +39,7 @@ def reload(model: nn.Module, optimizer: Optimizer | None = None) -> None:
 
 
 def _checked(model: object, optimizer: object, action: str) -> tuple[Accelerator, Optimizer | None]:
-    topologies = topologies_in(model) if isinstance(model, nn.Module) else []
-    if not topologies:
-        raise HSDPError(
-            f"{action} takes a model that hsdp() has sharded, not a plain {type(model).__name__}."
-        )
+    accelerator = accelerator_of(model, action)
     if not isinstance(optimizer, Optimizer | None):
         raise HSDPError(
             f"{action} takes a torch optimizer or None, not a {type(optimizer).__name__}. "
@@ -53,4 +48,4 @@ def _checked(model: object, optimizer: object, action: str) -> tuple[Accelerator
     # Accelerate's wrapper, for one, keeps the real optimizer in this attribute.
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = inner
-    return topologies[0].accelerator, optimizer
+    return accelerator, optimizer

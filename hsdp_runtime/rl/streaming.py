@@ -15,8 +15,8 @@ from ..errors import HSDPError
 from ..huggingface.adapters import base_of, is_peft_model
 from ..huggingface.precision import kept_in_fp32
 from ..huggingface.saved_names import SavingStep, saving_steps
-from ..model import EXPERTS_REMEDY, ShardedParam, find_sharded, topologies_in
-from ..model.moving import WeightStream, weight_stream
+from ..model import EXPERTS_REMEDY, ShardedParam, find_sharded
+from ..model.moving import WeightStream, accelerator_of, deferred_in, weight_stream
 from .dequantising import dequantised, is_quantised
 from .sources import Source, adapter_sources, merged_sources
 
@@ -37,16 +37,15 @@ def stream_weights(
         adapters: "merged" gives the base model's weights with the active adapters added, and "only" gives
             what an adapter's file holds. The model does not change.
     """
-    topologies = topologies_in(model) if isinstance(model, nn.Module) else []
-    if not topologies:
-        raise HSDPError(
-            f"{_ACTION} takes a model that hsdp() has sharded, not a plain {type(model).__name__}."
-        )
+    device = accelerator_of(model, _ACTION).device
     if dtype is not None and dtype not in _DTYPES:
         raise HSDPError(f"dtype must be None or one of {', '.join(map(str, _DTYPES))}, not {dtype!r}.")
     if adapters not in ("merged", "only"):
         raise HSDPError(f'adapters must be "merged" or "only", not {adapters!r}.')
-    plan = _Plan(without_compile_wrapper(model), dtype, adapters == "merged", topologies[0].device)
+    with torch.inference_mode(False):
+        for deferred in deferred_in(model):
+            deferred.start()
+    plan = _Plan(without_compile_wrapper(model), dtype, adapters == "merged", device)
     items = _stream(plan, weight_stream(model, map(plan.to_gather, plan.batches), _ACTION))
     next(items)  # from here on it serves the other ranks when it is closed, even if it was never read
     return items

@@ -1,6 +1,7 @@
 """Offloads what is not sharded and no buffer: ignored parameters, and the scales of 4-bit weights.
 
-Nothing fetches these while the model computes, so their modules refuse to run until they are back.
+Nothing fetches these while the model computes, so their modules refuse to run until they are back. The
+shards of a model that `hsdp()` has yet to take over move here too, and can be fetched once it has.
 """
 
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from ..compat.moving import point_at
 from ..compat.optimizers import allow_wide_grad, assign_grad
 from ..errors import HSDPError
 from ..model import find_sharded, local_part
-from ..model.moving import after_moves
+from ..model.moving import after_moves, deferred_in
 
 #: The attribute of a module that holds the handle of its refusing hook.
 _REFUSAL = "_hsdp_offloaded"
@@ -53,6 +54,7 @@ def offload_whole_tensors(model: nn.Module, accelerator: Accelerator) -> None:
 def reload_whole_tensors(model: nn.Module, accelerator: Accelerator) -> None:
     found = (tensor for module in model.modules() for _, tensor in _whole_tensors(module))
     due = {id(tensor): tensor for tensor in found if tensor.is_cpu and tensor in _offloaded}
+    due |= {id(shard): shard for each in deferred_in(model) for shard in each.shards if shard.is_cpu}
     _move(model, list(due.values()), False, accelerator)
     for module in model.modules():
         if (handle := vars(module).pop(_REFUSAL, None)) is not None:
