@@ -101,12 +101,24 @@ def test_a_complex_product_has_the_hosts_gradient():
 
 
 @on_two_npus
-def test_fsdp2_offloads_and_its_collectives_are_counted_as_its_own():
+def test_each_shard_of_a_dtensor_gets_draws_of_its_own():
+    def draw():
+        return distribute_tensor(ones(8), make_mesh(), [Shard(0)]).uniform_().full_tensor().tolist()
+
+    torch.manual_seed(0)
+    first, second = draw(), draw()
+    torch.manual_seed(0)
+    assert draw() == first and len({*first, *second}) == 16
+
+
+@on_two_npus
+def test_fsdp2_offloads_and_divides_and_its_collectives_are_counted_as_its_own():
     layer = fully_shard(torch.nn.Linear(2, 2), offload_policy=CPUOffloadPolicy())
+    layer.set_gradient_divide_factor(4)
     state.issuers.clear()
     layer(ones(3, 2)).sum().backward()
     dist.all_reduce(ones(1))
-    assert layer.bias.grad.to_local().tolist() == [3]
+    assert layer.bias.grad.to_local().tolist() == [1.5]
     assert state.issuers == {"FSDP2": 2, __name__: 1}
 
 
