@@ -25,7 +25,11 @@ OLDEST_TESTS = \
 	$(patsubst %,tests/optim/test_optimizer_%.py,kernels main_params) \
 	tests/optim/test_optimizer_training.py::test_each_elementwise_optimizer_matches_and_shows_dtensor_state
 
-.PHONY: train test test-slow test-oldest lint install install-dev
+# Other people's programs, beside FSDP2. tests/programs/environments.py installs them with uv.
+PROGRAMS_IN_CI = tests/programs/test_hugging_face.py \
+	'tests/programs/test_llamafactory.py::test_a_job_gives_the_figures_and_weights_of_fsdp2[classic-lora]'
+
+.PHONY: train test test-slow test-oldest test-programs test-programs-ci lint install install-dev
 
 train: install
 	$(BIN)/python examples/train.py $(if $(TEXT),--text "$(TEXT)") $(ARGS)
@@ -39,6 +43,12 @@ test-slow: install-dev
 test-oldest:
 	$(MAKE) install VENV=$(OLDEST_VENV) TORCH="$(OLDEST_PACKAGES)"
 	$(OLDEST_VENV)/bin/python -m pytest -n 2 -m "not slow" $(OLDEST_TESTS) $(ARGS)
+
+test-programs: install-dev
+	$(BIN)/python -m pytest tests/programs $(ARGS)
+
+test-programs-ci: install-dev
+	$(BIN)/python -m pytest $(PROGRAMS_IN_CI) $(ARGS)
 
 lint: install-dev
 	$(BIN)/python -m ruff check .
@@ -57,6 +67,6 @@ $(STAMP): pyproject.toml setup.py $(wildcard csrc/*)
 	touch $@
 
 $(STAMP)-dev: $(STAMP)
-	$(PIP) install -q -e '.[dev]'
+	$(PIP) install -q -e '.[dev]' uv
 	$(PIP) install -q --no-deps liger-kernel  # its chunked losses run without triton, which is large
 	touch $@

@@ -13,6 +13,9 @@ from launch import VIRTUAL_NPU, device_count
 # Only now, or torch would have found the virtual NPU and given this process a device.
 sys.path.append(str(VIRTUAL_NPU))
 
+# These install other people's programs, so they run only when named, as by `make test-programs`.
+collect_ignore = ["programs"]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("device") and not device_count():

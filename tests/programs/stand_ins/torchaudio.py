@@ -1,0 +1,1 @@
+"""LlamaFactory imports torchaudio even for text, and PyPI's torchaudio does not load beside a CPU torch."""
