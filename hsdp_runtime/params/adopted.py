@@ -117,4 +117,4 @@ class AdoptedParam(ShardedParam):
         # What the program has taken from the stock DTensor, such as a `state_dict()`, may write the shard.
         self.origin.epoch.is_handed_out = True
         for origin in (self.origin, self.origin.gradient, self.origin.derived):
-            origin.pickles_shard = True
+            origin.acts_as_stock = True

@@ -73,11 +73,23 @@ def finish_late_gradients(units: list[Unit], reducer: Reducer, mode: Lockstep) -
         for each in found[unit]:
             whole = each.grad.full_tensor() if _is_shared(each) else local_part(each.grad)  # type: ignore[attr-defined]
             part = each.param.unsharded_part(whole).to(each.param.topology.device)
+            if not unit.policy.outlasts_inference and (share := _divisor_share(each.param)) != 1:
+                part = part * share
             # Autograd may have given one tensor to several parameters, and a hook may write it.
             part = part.clone() if gradient_hooks(each.param.param) else part
             unit.gradients.receive({each.param: run_gradient_hooks(each.param, part, each.earlier)})
         reducer.reduce(unit)
     return any(found.values())
+
+
+def _divisor_share(param: ShardedParam) -> float:
+    """The parameter's divisor over the one that would give a mean.
+
+    As on FSDP2, a term on a shard counts once whatever the divisor. Where the program keeps the unit gathered
+    after forward, the term is on the gathered weight, and so each rank's own.
+    """
+    ranks = param.topology if param.parallel_spec is None else param.data_parallel
+    return 1 if param.divisor is None else param.divisor / ranks.size
 
 
 def _any_rank_has_hooks(shared: list[Late], mode: Lockstep) -> bool:
@@ -89,7 +101,8 @@ def _any_rank_has_hooks(shared: list[Late], mode: Lockstep) -> bool:
 def _add_to_shard(unit: Unit, late: Late, reducer: Reducer) -> None:
     param, grad, _ = late
     grad = run_gradient_hooks(param, grad)
-    local = local_part(param.param.like(grad)).to(param.grad_dtype) * unit.policy.grad_scale
+    scale = unit.policy.grad_scale / (_divisor_share(param) if unit.policy.outlasts_inference else 1)
+    local = local_part(param.param.like(grad)).to(param.grad_dtype) * scale
     current = param.param.grad
     current.add_finished(local) if isinstance(current, PendingGradient) else param.add_to_grad(local)
     if accumulation_hooks(param.param) and unit not in reducer.pending:

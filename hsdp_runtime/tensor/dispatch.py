@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.distributed import ReduceOp
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import current_device
 from ..compat.autograd import in_users_function
 from ..compat.checkpointing import Operator
-from ..compat.tensors import local_of, make_spec, spec_of
+from ..compat.tensors import local_of, make_dtensor, make_spec, spec_of
 from . import placement
 from .functions import as_plain, on_plain
 from .operators import Facts, Kind, facts_of, mapped, tensors_among
@@ -216,6 +216,9 @@ def _reduction(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
         and _is_reducible(tensor, named)
         and not _has_indices(facts, named)
     ):
+        is_at_home = tensor.device.type == spec_of(tensor).mesh.device_type
+        if facts.name == "sum" and tensor.origin.acts_as_stock and is_at_home and not tensor.requires_grad:
+            return _partial_sum(tensor, op(local_of(tensor), *args[1:], **kwargs))
         return _reduce([tensor], facts.name, named)[0]
     if is_simple and reduced.isdisjoint(cut.dim for cut in cuts_of(spec_of(tensor))):
         keeps = named.get("keepdim", False)
@@ -225,6 +228,13 @@ def _reduction(op: Operator, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
             _note_recipe(result, op, facts, args, kwargs, [tensor])
         return result
     return on_whole(op, facts, args, kwargs)
+
+
+def _partial_sum(tensor: ShardedTensor, own: Tensor) -> Tensor:
+    """A stock DTensor, whose `item()` stays this rank's share also after the program has added others."""
+    spec = spec_of(tensor)
+    placements = [each if each.is_replicate() else Partial() for each in spec.placements]
+    return make_dtensor(own, make_spec(spec.mesh, placements, own.shape, own.dtype))
 
 
 def _has_indices(facts: Facts, named: Kwargs) -> bool:
@@ -281,6 +291,9 @@ def _reduce(tensors: list[ShardedTensor], name: str, named: Kwargs) -> list[Tens
     is_alone = served is not None and in_graph([*tensors])
     totals = finished(numbers, first.numel()).unbind()
     results = [replicated(*each, is_alone) for each in zip(totals, tensors, strict=True)]
+    is_uneven = any(first.shape[cut.dim] % spec.mesh.size(cut.axis) for cut in cuts_of(spec))
+    if name == "mean" and is_uneven and first.origin.acts_as_stock:  # a stock DTensor gathers for this
+        return list(results)
     for result, number in zip(results, own.unbind(), strict=True):
         result.shard_number = number
     return list(results)

@@ -100,8 +100,9 @@ class Origin:
         self.number = 0, 0
         #: A parameter shares it with those that travel with it.
         self.epoch = Epoch()
-        #: Its tensors are pickled as stock DTensors are, for a program that writes a file on each rank.
-        self.pickles_shard = False
+        #: The program was written for stock DTensors, which give this rank's shard to a file, and this rank's
+        #: share of a sum or a norm to `item()`.
+        self.acts_as_stock = False
         self._changed: Stamp = 0, 0
         self.derived: Origin = self
         self.gradient: Origin = self

@@ -165,7 +165,13 @@ class ShardedTensor(DTensor):
         array.flags.writeable = False  # a write would reach only this copy
         return array
 
+    def item(self) -> Any:
+        own = self.shard_number if self.origin.acts_as_stock else None
+        return super().item() if own is None else own.item()
+
     def __float__(self) -> float:
+        if self.origin.acts_as_stock and self.shard_number is not None:
+            return float(self.shard_number)
         return float(self.whole())  # `torch.tensor([...])` calls this with subclasses switched off
 
     def __format__(self, spec: str) -> str:
@@ -200,7 +206,7 @@ class ShardedTensor(DTensor):
 
         It lies on the host, since `torch.save` keeps all tensors until it has seen the last.
         """
-        if self.origin.pickles_shard and not isinstance(self, LazyView | OwnTensor):
+        if self.origin.acts_as_stock and not isinstance(self, LazyView | OwnTensor):
             return _as_stock(self).__reduce_ex__(protocol)
         if self.device_mesh.size() > 1:
             refuse_saving(self.origin.name)

@@ -439,6 +439,29 @@ def test_methods():
 
 
 @on_ranks()
+def test_penalties_and_clipping_written_by_hand():
+    def program(runtime):
+        model = shard_by_layer(runtime, make_mesh())
+        for module in (model, *model.layers):
+            module.set_force_sum_reduction_for_comms(True)
+            module.set_gradient_divide_factor(1.0)
+
+        def backward(step):
+            (loss_of(model(data(step))) + model.last.weight.pow(2).sum()).backward()
+            model.layers[0].expand.weight.pow(2).sum().full_tensor().backward()
+            squares = torch.tensor(sum(param.grad.pow(2).sum().item() for param in model.parameters()))
+            squares += sum(param.grad.pow(2).sum() for param in model.parameters()).item()
+            squares += sum(param.grad.norm().item() ** 2 for param in model.parameters())
+            dist.all_reduce(squares)
+            for param in model.parameters():
+                param.grad.div_(squares.sqrt().item())
+
+        return fit(model, backward, steps=[0])
+
+    same_on_both(program)
+
+
+@on_ranks()
 def test_weights_that_are_asked_to_stay_serve_the_next_token():
     def program(runtime):
         model, outputs = shard_by_layer(runtime, make_mesh()), []

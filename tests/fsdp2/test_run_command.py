@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -63,6 +64,20 @@ def test_signals_reach_the_command_and_its_death_shows():
         assert job.stdout.readline() == b"SIGUSR1\n"
         job.terminate()
         assert job.wait() == -signal.SIGTERM and job.stdout.read() == b""
+
+
+@pytest.mark.slow
+def test_an_interrupt_from_another_process_reaches_a_command_in_a_terminal():
+    code = "import time; print('ready', flush=True); time.sleep(200)"
+    pid, terminal = pty.fork()
+    if not pid:
+        os.chdir(ROOT)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.execv(sys.executable, [*HSDP_RUN, sys.executable, "-c", code])
+    with open(terminal, "rb") as output:
+        next(line for line in output if b"ready" in line)
+        os.kill(pid, signal.SIGINT)
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGINT
 
 
 @pytest.mark.slow

@@ -54,30 +54,23 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _wait_for(command: list[str], variables: dict[str, str]) -> int:
-    job, early = None, []
-
-    def pass_on(number: int, _: object) -> None:
-        if job is None:
-            early.append(number)
-        elif not (number in _FROM_KEYBOARD and _is_in_foreground()):
-            job.send_signal(number)
-
     # What we were started to ignore, as under nohup, the command must ignore too.
     heeded = [number for number in _PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
-    handlers = {number: signal.signal(number, pass_on) for number in heeded}
+    due: list[int] = []
+    # The handlers take the signals that come while this thread is not waiting for one.
+    handlers = {number: signal.signal(number, lambda caught, _: due.append(caught)) for number in heeded}
     try:
         job = subprocess.Popen(command, env=variables, close_fds=False)
-        for number in early:
-            job.send_signal(number)
-        return job.wait()
+        while job.poll() is None:
+            while due:
+                job.send_signal(due.pop(0))
+            got = signal.sigtimedwait([*heeded, signal.SIGCHLD], 0.2)
+            # A positive code means that the kernel has sent it, for the terminal, and no other process.
+            if got and got.si_signo in heeded and not (got.si_signo in _FROM_KEYBOARD and got.si_code > 0):
+                due.append(got.si_signo)
+        return job.returncode
     except OSError as error:
         raise HSDPError(f"cannot run '{command[0]}': {error.strerror}") from None
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-
-
-def _is_in_foreground() -> bool:
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
