@@ -21,6 +21,7 @@ ROOT = Path(hsdp_runtime.__file__).parent
 LAYERS = [
     "errors _native",
     "compat sizes options patterns requirements",
+    "provenance",
     "host discovery first_buffers huggingface",
     "comm",
     "tensor routes",

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..errors import HSDPError
 from .folder import sync
 from .locks import locked
 
@@ -18,6 +19,16 @@ JOINED = "joined"
 _DRAFT_PREFIX = ".partial-"
 _PART = re.compile(rf"\d{{5}}-\d{{5}}|{JOINED}")
 _INDEX = ".safetensors.index.json"
+#: The files by which `from_pretrained` finds each kind of export. It applies an adapter to weights beside it.
+_KINDS = {
+    "an adapter": ("adapter_config.json",),
+    "a whole model": (
+        "model.safetensors",
+        f"model{_INDEX}",
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+    ),
+}
 
 
 def part_name(stage: int, module: int) -> str:
@@ -48,14 +59,17 @@ def drafted(folder: Path, lock_seconds: float) -> Iterator[Path]:
 
 def publish(draft: Path, folder: Path) -> None:
     """Move the files of `draft` into `folder`, and remove the weights that they replace."""
+    _require_one_kind(draft, folder)
     written = [path.relative_to(draft) for path in sorted(draft.rglob("*")) if path.is_file()]
     # PEFT writes an empty model card.
     written = [name for name in written if not (name.name == "README.md" and (folder / name).exists())]
     indexes = [name for name in written if name.name.endswith(_INDEX)]
-    stems = [
-        name.name.partition(".")[0] for name in written if name in indexes or name.suffix == ".safetensors"
-    ]
-    replaced = {file for stem in stems for file in _weights_named(stem, folder)}
+    replaced = {
+        file
+        for name in written
+        if name in indexes or name.suffix == ".safetensors"
+        for file in _weights_named(name.name.partition(".")[0], folder / name.parent)
+    }
     for name in written:
         sync(draft / name)
     # With the old index gone first and the new one moved last, a kill leaves no loadable mix of two exports.
@@ -67,6 +81,20 @@ def publish(draft: Path, folder: Path) -> None:
     sync(folder)
     for file in replaced.difference(folder / name for name in written):
         file.unlink(missing_ok=True)
+
+
+def _kinds_in(folder: Path) -> dict[str, str]:
+    return {kind: name for kind, names in _KINDS.items() for name in names if (folder / name).exists()}
+
+
+def _require_one_kind(draft: Path, folder: Path) -> None:
+    new = _kinds_in(draft)
+    for kind, name in _kinds_in(folder).items():
+        if new and kind not in new:
+            raise HSDPError(
+                f"'{folder}' holds {kind} ({name}), and this export is {next(iter(new))}. from_pretrained() "
+                "would mix the two. Export to another folder, or move the earlier export out of this one."
+            )
 
 
 def _weights_named(stem: str, folder: Path) -> list[Path]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..compat.dcp import Piece
@@ -17,6 +18,7 @@ from ..compat.subclasses import is_wrapper
 from ..errors import HSDPError
 from ..huggingface.base_weights import not_from_files
 from ..model import local_part
+from ..provenance import has_base_note, has_changed, is_or_was_trained, note_trained
 from .names import listed
 from .pieces import is_writer, piece_of
 from .ranks import ModelRanks
@@ -29,17 +31,28 @@ def is_left_out(node: Node) -> bool:
     return isinstance(node, dict) and node.get("type") == "frozen"
 
 
-def needed_parameters(
-    model: nn.Module, params: Mapping[str, torch.Tensor], optimizers: Iterable[Optimizer]
-) -> list[str]:
+def note_unwatched_training(params: Iterable[torch.Tensor], optimizers: Iterable[Optimizer]) -> None:
+    """Of a model that was never sharded, a save is the only chance to see which parameters are trained."""
+    stepped = {
+        id(param) for each in optimizers for param, state in getattr(each, "state", {}).items() if state
+    }
+    note_trained(
+        param
+        for param in params
+        if not has_base_note(param) and (param.requires_grad or id(param) in stepped)
+    )
+
+
+def needed_parameters(model: nn.Module, params: Mapping[str, torch.Tensor]) -> list[str]:
     """The names of those that are trained, have been, or that another job could not load from elsewhere."""
     needed = not_from_files(model)
-    for optimizer in optimizers:
-        needed.update(id(param) for param, state in getattr(optimizer, "state", {}).items() if state)
     return [
         name
         for name, param in params.items()
-        if param.requires_grad or id(param) in needed or not _has_fingerprint(local_part(param))
+        if is_or_was_trained(param)
+        or id(param) in needed
+        or not _has_fingerprint(local_part(param))
+        or has_changed(param, local_part(param))
     ]
 
 
@@ -57,14 +70,17 @@ def with_scales(state: Mapping[str, Any], names: Collection[str]) -> dict[str, t
 
 
 def fingerprints(tensors: Mapping[str, torch.Tensor], ranks: ModelRanks) -> dict[str, Node]:
-    """What a checkpoint holds in the place of each tensor. A collective."""
+    """What a checkpoint holds in the place of this rank's copy of each tensor. A collective."""
+    # Ranks may have different copies under one name, such as experts. Each mesh adds up its own.
+    copies = {name: f"{ranks.owner_of(tensor)[0]} {name}" for name, tensor in tensors.items()}
     with ranks.fail_together():
         own = {
             name: _weighted_sum(piece_of(tensor, name))
             for name, tensor in tensors.items()
-            if ranks.owner_of(tensor)[0] == ranks.stage_start and is_writer(tensor, name)
+            if is_writer(tensor, name)
         }
-    sums = ranks.totals(own)
+    totals = ranks.totals({copies[name]: own[name] for name in own if isinstance(tensors[name], DTensor)})
+    sums = own | {name: totals[copy] for name, copy in copies.items() if copy in totals}
     return {
         name: {"type": "frozen", "shape": list(tensor.shape), "fingerprint": f"{sums[name] % 2**64:016x}"}
         for name, tensor in tensors.items()

@@ -15,7 +15,8 @@ from ..errors import HSDPError
 from ..first_buffers import digest_of, first_digest, note_first_buffers
 from ..huggingface.description import Description, describe
 from ..huggingface.models import constructor_values, fill_plain_attributes
-from ..model import find_sharded, is_unsharded, uninitialised_tensors, weights_changed
+from ..model import find_sharded, is_unsharded, local_part, uninitialised_tensors, weights_changed
+from ..provenance import forget, note_base, note_no_base, note_trained, was_trained
 from ..recompute.huggingface import cache_as_given
 from .frozen import is_left_out, with_scales
 from .names import listed, name_clash, plain_name
@@ -93,6 +94,7 @@ class ModelState:
             for part, values in (("state", self._persistent), ("transient", with_values))
         }
         structure |= {"first": self._first_digests, DESCRIPTION: self._description()}
+        structure["trained"] = [name for name, param in self.params.items() if was_trained(param)]
         # Packed bytes mean something without their class only if their scales are saved beside them.
         structure[OPAQUE] = [
             name
@@ -149,7 +151,23 @@ class ModelState:
                         reader.decode(saved[name]) if is_free_form else read(name, saved[name], current)
                     )
         transient = self._stage_transient(reader, saved_transient, saved_first)
-        return lambda: self._apply(states, transient, device)
+        trained = {name for each in stages for name in each.get("trained", ())}
+
+        def apply() -> None:
+            self._note_provenance(trained, are_left_out_checked=not reader.is_plain_dcp)
+            self._apply(states, transient, device)
+
+        return apply
+
+    def _note_provenance(self, trained: Collection[str], are_left_out_checked: bool) -> None:
+        """What is read does not become the base, since a later save may remove this checkpoint."""
+        for name, param in self.params.items():
+            if name not in self.left_out:
+                note_no_base(param)
+                note_trained([param], name in trained)
+            elif are_left_out_checked:
+                forget(param)
+                note_base(param, local_part(param))
 
     def _find_left_out(self, saved: Mapping[str, Node], is_plain_dcp: bool) -> dict[str, Node]:
         left_out = {name: saved[name] for name in self.names if is_left_out(saved.get(name))}

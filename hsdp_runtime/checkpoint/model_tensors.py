@@ -23,6 +23,7 @@ from ..model import (
     weights_changed,
     with_values,
 )
+from ..provenance import note_base
 from .ranks import ModelRanks
 
 
@@ -73,6 +74,8 @@ class TensorEntry:
                 )
             self.tensor = self._value
         self.uninitialised = False
+        if isinstance(self.tensor, nn.Parameter):
+            note_base(self.tensor, local_part(self.tensor))
 
 
 def _full_tensor(tensor: torch.Tensor) -> torch.Tensor:

@@ -49,7 +49,7 @@ def save(
     By default the path keeps as many as it did before, and a new path keeps one.
     A checkpoint has the model, the optimizer, and each rank's buffers, random state and `extra`. With
     `wait=False` this returns a future once the state is on the host, and another thread writes the files.
-    `trainable_only` leaves out frozen weights, which the model that loads must then have already.
+    `trainable_only` leaves out the base model's frozen weights, which the model that loads must have already.
     `group` joins the stages of a pipeline, for which `model` may be a list of this rank's modules.
     """
     action = f"save() to '{path}'"
@@ -61,11 +61,12 @@ def save(
         background.raise_unreported_failure()
         _check_options(switches, keep)
         root, state, optimizers = as_path(path), ModelState(ranks.modules), as_optimizers(optimizer)
+        frozen.note_unwatched_training(state.params.values(), optimizers)
     stages = StageNames(ranks, state.names, state.params)
     passed = ranks.distinct({name: bool(value) for name, value in switches.items()})
     for name in (name for name in switches if passed[0][name] != passed[-1][name]):
         raise HSDPError(f"{action} failed: Some ranks passed {name}=False and others did not.")
-    left_out = _leave_out_frozen(state, optimizers, ranks) if trainable_only else {}
+    left_out = _leave_out_frozen(state, ranks) if trainable_only else {}
     with ranks.fail_together():
         writer = Writer(ranks, state.params)
         state.save(writer, left_out)
@@ -86,10 +87,10 @@ def save(
     return background.start(partial(write_checkpoint, root, entries, ranks.for_another_thread(), *rest))
 
 
-def _leave_out_frozen(state: ModelState, optimizers: list[Optimizer], ranks: ModelRanks) -> dict[str, Node]:
+def _leave_out_frozen(state: ModelState, ranks: ModelRanks) -> dict[str, Node]:
     with ranks.fail_together():
         state.require_values()
-        own = frozen.needed_parameters(nn.ModuleList(ranks.modules), state.params, optimizers)
+        own = frozen.needed_parameters(nn.ModuleList(ranks.modules), state.params)
     unneeded = state.params.keys() - set().union(*ranks.distinct(own))
     return frozen.fingerprints(frozen.with_scales(state.values, unneeded), ranks)
 

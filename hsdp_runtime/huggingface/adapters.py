@@ -11,6 +11,7 @@ from torch import nn
 
 from ..compat.modules import child_table, parameter_table
 from ..errors import HSDPError
+from ..provenance import is_or_was_trained
 from ..requirements import require
 from .models import is_instance, is_transformers_model
 
@@ -124,7 +125,7 @@ def export_filter(model: Any) -> Callable[[torch.Tensor], bool]:
         id(param)
         for module, _, _ in _base_modules(base)
         for param in dict.values(parameter_table(module))
-        if param is not None and param.dim() > 1 and not param.requires_grad
+        if param is not None and param.dim() > 1 and not is_or_was_trained(param)
     }
     # PEFT saves an embedding too if it was adapted or resized.
     for embedding in embeddings_of(base):

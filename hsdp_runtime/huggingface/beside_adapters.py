@@ -1,5 +1,6 @@
 """Trained weights that belong to no adapter, such as a norm that the user has thawed. PEFT saves none."""
 
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from ..errors import HSDPError
+from ..provenance import is_or_was_trained
 from .adapters import added_modules, exports_adapters, is_peft_model
 from .models import is_diffusers_model
 from .weight_files import ADAPTER
@@ -22,9 +24,11 @@ def trained_beside_adapters(model: Any) -> list[list[str]]:
     if not exports_adapters(model):
         return []
     added, trained = added_modules(model), set[int]()
+    # diffusers' file has no place for them, and freezing one is how a user agrees to leave it out.
+    counts = attrgetter("requires_grad") if is_diffusers_model(model) else is_or_was_trained
     for module in model.modules():
         if module not in added:
-            trained.update(id(each) for each in module.parameters(recurse=False) if each.requires_grad)
+            trained.update(map(id, filter(counts, module.parameters(recurse=False))))
             if getattr(module, "track_running_stats", False):
                 trained.update(map(id, module.buffers(recurse=False)))
     # Prompts, and what the layers of some adapters share, lie in tables under the adapter's name.

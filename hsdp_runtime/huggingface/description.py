@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import HSDPError
+from ..provenance import is_or_was_trained
 from ..requirements import require
 from .adapters import base_of, exports_adapters, is_peft_model
 from .models import is_diffusers_model, is_transformers_model
@@ -74,7 +75,7 @@ def _describe_adapters(model: Any) -> Description:
         "adapters": {name: as_json(config.to_dict()) for name, config in model.peft_config.items()},
         "active_adapters": list(active() if callable(active) else active),
         "is_wrapped": is_peft_model(model),
-        "trained": [name for name, param in model.named_parameters() if param.requires_grad],
+        "trained": [name for name, param in model.named_parameters() if is_or_was_trained(param)],
     }
 
 

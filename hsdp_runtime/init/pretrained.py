@@ -16,6 +16,7 @@ from ..huggingface.conversion import Conversion, KeyMap, key_map_for
 from ..huggingface.weight_files import WeightFiles
 from ..model import ShardedParam, box_of, find_sharded
 from ..patterns import name_matches
+from ..provenance import forget, note_trained
 from ..recompute.huggingface import cache_as_given
 from .copies import require_equal_copies
 from .untying import require_no_optimizer, separable_head, untie
@@ -75,7 +76,11 @@ def load_pretrained(
     with tensors.ranks.fail_together():
         for conversion in match.conversions:
             match.load(conversion)
+    for entry in () if files.holds_adapter else match.sources:
+        forget(entry.tensor)
     tensors.commit([*early, *match.sources])
+    if files.holds_adapter:
+        note_trained(entry.tensor for entry in match.sources if isinstance(entry.tensor, nn.Parameter))
     note_drawn(entry.tensor for entry in early)
     if late:
         # Committing has replaced the unsharded tensors, so they are looked up again.

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ..errors import HSDPError
 from ..model import ShardedTensor, begin_step, name_before_sharding, weights_changed
+from ..provenance import note_trained
 from .elementwise import ELEMENTWISE
 from .kernels import refuse_npu_fused
 from .moving import require_state_in_place
@@ -43,6 +44,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if _checked.get(optimizer) is not optimizer.state:
         _adopt_loaded_state(optimizer, sharded)
     require_state_in_place(optimizer)
+    note_trained(param for param in params if param.requires_grad)
     if len(args) > 1 and callable(args[1]):
         return (args[0], partial(_run_closure, args[1], params), *args[2:]), kwargs
     if callable(kwargs.get("closure")):

@@ -18,6 +18,7 @@ from ..compat.autograd import accumulation_hooks, gradient_hooks
 from ..compat.optimizers import allow_wide_grad, assign_grad
 from ..errors import HSDPError
 from ..options import Options
+from ..provenance import note_base, note_conversion, notes_on
 from ..routes.layout import shard_dim
 from ..tensor import dispatch  # noqa: F401  it gives ShardedTensor its operators
 from ..tensor.origin import Origin, Role
@@ -182,13 +183,14 @@ class ShardedParam:
         self.own_class = type(original) if encoding is PLAIN and _is_parameter_subclass(original) else None
         self._make_param(original.requires_grad)
         self.attributes.update(encoding.attributes(original), **{LINK: ParamRef(self)})
+        note_conversion(self.param, local_part(original), self.local)
         for hook in (gradient_hooks(original) or {}).values():
             self.param.register_hook(hook)
         for hook in (accumulation_hooks(original) or {}).values():
             self.param.register_post_accumulate_grad_hook(hook)
         #: The dtype in which gradients are kept: fp32 for a half-precision parameter with a main copy.
         self.grad_spec, self.grad_dtype = self.spec, stored.dtype
-        self._uninitialised, self._poisoned = not has_values, False
+        self._poisoned, self.uninitialised = False, not has_values
         self.grad_had_history = False
         #: Every unsharded weight shares this tensor's version counter, as if all were one parameter.
         self.counter = torch.empty(0, device=topology.device)
@@ -206,6 +208,7 @@ class ShardedParam:
             "a compiled result", self.data_parallel, lambda: None, Role.DERIVED
         )
         fresh = ShardedTensor.wrap(self.local, self.spec, self.origin)
+        notes = notes_on(self.param) if hasattr(self, "param") else {}  # of the one that this replaces
         self.param: Any = made
         if made is None:
             self.param = nn.Parameter(fresh, requires_grad)
@@ -214,7 +217,7 @@ class ShardedParam:
         self.param.origin, self.version = self.origin, tensors.version_of(self.param)
         #: The unsharded weights share these.
         self.attributes = self.param.__dict__
-        self.attributes[LINK] = ParamRef(self)
+        self.attributes.update(notes | notes_on(self.param), **{LINK: ParamRef(self)})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedParam":
         """As with a plain parameter, the gradient, hooks and attributes stay behind."""
@@ -282,6 +285,8 @@ class ShardedParam:
                 local = self.local if is_habit else self.local.to(probe.device)
             else:
                 local = self.local.to(probe.dtype) if is_habit else convert(self.local)
+        if local.dtype is not self.dtype:
+            note_conversion(self.param, self.local, local)
         if local is not self.local:
             self.rebind(local.contiguous())
 
@@ -325,12 +330,14 @@ class ShardedParam:
     def uninitialised(self) -> bool:
         """Built on the meta device and not written since."""
         if self._poisoned:
-            self._uninitialised = self._poisoned = lacks_values(self._markable)
+            self.uninitialised = self._poisoned = lacks_values(self._markable)
         return self._uninitialised
 
     @uninitialised.setter
     def uninitialised(self, value: bool) -> None:
         self._uninitialised = value
+        if not value:
+            note_base(self.param, self.local)
 
     def expect_values(self) -> None:
         """The user's own code will fill the shard, perhaps through `.data`, which no counter sees."""

@@ -3,6 +3,7 @@
 format_3/ was written once, by `write_fixture` on two ranks. Leave it be: a new format gets a new folder.
 """
 
+import copy
 import json
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from training import make_mesh
 
-from hsdp_runtime import HSDPError, hsdp, load, save
+from hsdp_runtime import HSDPError, hsdp, load, load_pretrained, provenance, save, save_pretrained
 from hsdp_runtime.checkpoint import frozen
 from hsdp_runtime.compat.dcp import Piece
 
@@ -106,6 +107,101 @@ def test_a_weight_that_was_trained_and_then_frozen_is_kept(tmp_path):
     save(tmp_path, *state, trainable_only=True)
     load(tmp_path, model := net())
     assert_same(weights(model), weights(state[0]))
+
+
+def layers():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(3)))
+
+
+def held(path, model):
+    """Freeze and save `model`, and return the layers that the checkpoint holds."""
+    save(path, model.requires_grad_(False), trainable_only=True)
+    return sorted(int(key.split(".")[1]) for key in stored_keys(path) if key.startswith("model."))
+
+
+@on_ranks(2)
+def test_whatever_has_changed_since_the_base_is_kept(tmp_path):
+    def by_sgd(model):
+        model(torch.ones(3)).sum().backward()
+        torch.optim.SGD(model[1].parameters(), lr=0.1).step()
+        model.zero_grad()
+
+    def while_unsharded(model):
+        with model.unsharded(), torch.no_grad():
+            model[1].weight.mul_(2)
+
+    def on_one_rank(model):
+        model[1].weight.detach().to_local().add_(dist.get_rank())
+
+    for change in (by_sgd, while_unsharded, on_one_rank, lambda model: model[1].weight.data.neg_()):
+        save(tmp_path, model := hsdp(layers()))
+        change(model)
+        assert held(tmp_path, model) == held(tmp_path, copy.deepcopy(model).double()) == [1]
+        load(tmp_path, resumed := hsdp(layers()))
+        assert held(tmp_path, resumed) == [1]
+        save(tmp_path, model)
+        load(tmp_path, resumed := hsdp(layers()))
+        assert held(tmp_path, resumed) == [1]
+        load(tmp_path, resumed := hsdp(layers()))
+        assert_same(weights(resumed), weights(model))
+
+
+@on_ranks(2)
+def test_a_base_comes_from_files_or_the_program_but_not_from_a_checkpoint(tmp_path):
+    def empty():
+        with torch.device("meta"):
+            return layers()
+
+    save_pretrained(hsdp(layers()), tmp_path / "base")
+    save(tmp_path / "whole", hsdp(layers()))
+    for model in (hsdp(empty()), layers()):
+        load(tmp_path / "whole", model)
+        model = hsdp(model) if type(model) is nn.Sequential else model
+        assert held(tmp_path / "run", model) == [0, 1, 2]
+        load_pretrained(model, tmp_path / "base")
+        assert held(tmp_path / "run", model) == []
+    (own := hsdp(empty())).load_state_dict(layers().state_dict())
+    own(torch.ones(3))
+    own[2].weight.data.neg_()
+    load_pretrained(plain := empty(), tmp_path / "base")
+    plain[2].weight.data.neg_()
+    assert held(tmp_path / "run", own) == held(tmp_path / "run", hsdp(plain)) == [2]
+
+
+def test_a_plain_model_keeps_what_an_earlier_save_saw_in_training(tmp_path):
+    (model := layers())[0].requires_grad_(False)
+    save(tmp_path, model)
+    assert held(tmp_path, model) == [1, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+def test_a_change_shows_anywhere_in_a_large_shard(dtype, monkeypatch):
+    monkeypatch.setattr(provenance, "_CHUNK_BYTES", 2 * provenance._ROW_BYTES)
+    values = torch.arange(5001).remainder(97).to(dtype)[1:]  # as in a flat shard, it is not aligned
+    provenance.note_base(values, values)
+    assert not provenance.has_changed(values, values.clone())
+    for pair in ([0, 4], [3000, 3000 + provenance._ROW_BYTES], [4998, 4999]):
+        (swapped := values.clone())[pair] = values[pair[::-1]]
+        assert provenance.has_changed(values, swapped)
+
+
+@on_ranks(4)
+def test_each_copy_of_weights_that_differ_between_ranks_is_checked(tmp_path):
+    mesh, pairs = make_mesh(1, 4), make_mesh(2, 2)["shard"]
+
+    def build(wrong=None):
+        model, rank = layers().requires_grad_(False), dist.get_rank()
+        model[0].weight.add_(rank // 2 + (wrong == 0 and rank > 1))
+        model[1].weight.add_(rank + (wrong == 1 and rank == 3))
+        hsdp(model[0], pairs)
+        return hsdp(model, mesh, ignored_params=[model[1].weight])
+
+    assert held(tmp_path, build()) == []
+    load(tmp_path, build())
+    for wrong in (0, 1):
+        with pytest.raises(HSDPError, match=f"other frozen weights than this model's '{wrong}.weight',"):
+            load(tmp_path, build(wrong))
 
 
 def test_a_base_in_a_wider_dtype_is_the_same_and_a_rounded_one_is_not(tmp_path):

@@ -13,7 +13,7 @@ from ranks import run_ranks
 from safetensors.torch import load_file
 from test_adapters import CONFIGS
 
-from hsdp_runtime import hsdp, load, load_pretrained, save, save_pretrained
+from hsdp_runtime import HSDPError, hsdp, load, load_pretrained, save, save_pretrained
 from hsdp_runtime.__main__ import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -126,6 +126,55 @@ def test_adapters_from_a_checkpoint_without_their_base(name, tmp_path):
     train(model, LLAMA, [0], steps=1)
     save_both(tmp_path, model, trainable_only=True)
     assert_exports_alike(tmp_path)
+
+
+def test_weights_that_were_trained_and_then_frozen_stay_with_the_adapter(tmp_path):
+    LLAMA.write(tmp_path / "base")
+    names = [f"base_model.model.model.{name}.weight" for name in ("norm", "layers.0.input_layernorm")]
+    names.append("base_model.model.model.layers.0.mlp.up_proj.weight")
+
+    def build():
+        base = LLAMA.kind.from_pretrained(tmp_path / "base")
+        return hsdp(peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"])))
+
+    def on_rank():
+        model = build()
+        thawed = [model.get_parameter(name).requires_grad_() for name in names]
+        model(**LLAMA.batch(0)).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        model.zero_grad()
+        for param in thawed:
+            param.requires_grad_(False)
+        save_pretrained(model, tmp_path / "expected")
+        save(tmp_path / "run", model)
+        load(tmp_path / "run", resumed := build())
+        save(tmp_path / "run", resumed, trainable_only=True)
+        load_pretrained(reopened := build(), tmp_path / "expected")
+        save_pretrained(reopened, tmp_path / "again")
+
+    run_ranks(on_rank)
+    assert_exports_alike(tmp_path)
+    for folder in ("out", "again"):
+        exported = load_file(tmp_path / folder / "adapter_model.safetensors")
+        assert {key for key in exported if "lora_" not in key} == set(names)
+
+
+def test_an_adapter_and_a_whole_model_do_not_share_a_folder(tmp_path, capsys):
+    for name, model in (("whole", LLAMA.build()), ("adapter", with_lora(LLAMA.build()))):
+        save_both(tmp_path / name, model)
+        other = LLAMA.build() if name == "adapter" else with_lora(LLAMA.build())
+        save(tmp_path / "other", other)
+        before = contents(folder := tmp_path / name / "expected")
+        with pytest.raises(HSDPError, match=f"holds an? {name}.*another folder"):
+            save_pretrained(other, folder)
+        with pytest.raises(SystemExit):
+            main(["export", str(tmp_path / "other"), str(folder)])
+        assert "would mix the two" in capsys.readouterr().err
+        torch.testing.assert_close(contents(folder)[0], before[0], rtol=0, atol=0)
+        assert contents(folder)[1] == before[1]
+    model.add_adapter("second", CONFIGS["lora"]())
+    save_pretrained(model, folder, selected_adapters=["second"])
+    assert set(contents(folder)[0]) == {"adapter_model.safetensors", "second/adapter_model.safetensors"}
 
 
 def test_an_older_checkpoint_takes_the_config_as_an_argument(tmp_path, capsys):
