@@ -28,6 +28,7 @@ from .params.checks import ranks_of
 from .params.group import in_group_order
 from .params.param import find_sharded, local_part
 from .plan import Plan, UnitPlan
+from .provenance import note_base
 from .recompute import ActivationCheckpointConfig, plan_checkpointing
 from .scheduler.coordinator import coordinator_of
 from .scheduler.runtime import Runtime
@@ -104,6 +105,8 @@ def hsdp(
     honour_dispatch(ShardedTensor)
     note_first_buffers(module)
     _shard(plan, on_meta, meshes, options)
+    for ignored in (param for param in module.parameters() if not (find_sharded(param) or param.is_meta)):
+        note_base(ignored, local_part(ignored))
     module.__class__ = sharded_class(cast(type, type(module)))
     chunk_losses(language_models, param_dtype)
     start_planning(module, limit, budget, keeps_by_plan)

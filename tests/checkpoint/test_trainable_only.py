@@ -145,6 +145,9 @@ def test_whatever_has_changed_since_the_base_is_kept(tmp_path):
         assert held(tmp_path, resumed) == [1]
         load(tmp_path, resumed := hsdp(layers()))
         assert_same(weights(resumed), weights(model))
+    hsdp(model := layers(), ignored_params=[model[2].weight])
+    model[2].weight.data.neg_()
+    assert held(tmp_path, model) == [2]
 
 
 @on_ranks(2)

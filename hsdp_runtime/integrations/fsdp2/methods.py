@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from numbers import Real
 from types import MethodType
 from typing import Any, NoReturn
@@ -17,6 +17,7 @@ from ...compat.compiler import skip_when_compiling
 from ...compat.fsdp2 import State
 from ...compat.modules import CONVERT
 from ...errors import HSDPError
+from ...model.moving import DEFERRED, Deferred
 from ...model.policy import as_forward, move_as_converted
 from .casts import Casts, moved
 from .request import Request, request_of
@@ -172,10 +173,16 @@ def waiting_class(base: Any) -> type[nn.Module]:
         return method
 
     members: dict[str, Any] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    members |= {"__call__": starting("__call__"), "hsdp_base": base}
+    members |= {"__call__": starting("__call__"), "hsdp_base": base, DEFERRED: _deferred}
     if base.forward is not nn.Module.forward:
         members["forward"] = starting("forward")
     return type(base.__name__, (sharded_class(base),), members)
+
+
+def _deferred(module: nn.Module) -> Deferred:
+    request = _request(module)
+    shards = [] if request.offloads else [*request.own_params()]
+    return Deferred(current_device(request.mesh.device_type), shards, partial(_started, module))
 
 
 @torch.compiler.disable
