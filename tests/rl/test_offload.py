@@ -104,6 +104,7 @@ def test_over_replicas_and_with_experts_on_their_own_mesh():
 
 
 @pytest.mark.slow
+@torch.compiler.set_stance("force_eager")  # compiling bitsandbytes' kernels leaves garbage on the device
 @on_ranks(2, device="npu")
 def test_ignored_parameters_and_the_scales_of_four_bit_weights_move_too():
     bnb = pytest.importorskip("bitsandbytes")
