@@ -8,12 +8,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..comm.mesh import Topology
-from ..compat.modules import CONVERT, buffer_table, parameter_table, set_parameter_table
+from ..compat.modules import CALL, CONVERT, buffer_table, parameter_table, set_parameter_table
 from ..compat.subclasses import is_wrapper, take_apart
 from ..errors import HSDPError
 from ..params.encoding import PLAIN
 from ..params.param import ParamRef, ShardedParam
 from ..params.uninitialised import with_values
+from ..scheduler.unit import Unit
 from ..tensor.sharded import check_owner
 from .convert import Converter
 from .precision import cast_recurrent_input
@@ -32,6 +33,15 @@ def table_of(module: nn.Module) -> ParameterTable:
         table = ParameterTable(table)
         set_parameter_table(module, table)
     return table
+
+
+def leave_unit(module: nn.Module, name: str = "weight") -> Unit:
+    """Take `module` out of the unit that holds its tied parameter `name`, and return that unit."""
+    binding, _ = table_of(module).owners.pop(name)
+    binding.attributes = [each for each in binding.attributes if each[0]() is not module or each[1] != name]
+    caller = vars(module).pop(CALL).binding
+    caller.submodules = [each for each in caller.submodules if each() is not module]
+    return binding.scheduler.unit
 
 
 def install_parameter(binding: UnitBinding, param: ShardedParam, module: nn.Module, name: str) -> None:

@@ -29,11 +29,11 @@ _NO_CHANNEL = HostChannel([0], None)
 class Transfer:
     """Collectives in flight. Their buffers must stay alive and untouched until `wait` returns."""
 
-    __slots__ = ("_channel", "_label", "buffers", "sums", "works")
+    __slots__ = ("_channel", "_label", "_launched_at", "buffers", "sums", "works")
 
     def __init__(self, label: str | None = None) -> None:
         """`label` is the name under which a unit's collective will be logged."""
-        self._label, self._channel = label, _NO_CHANNEL
+        self._label, self._channel, self._launched_at = label, _NO_CHANNEL, 0.0
         self.works: list[Any] = []
         self.buffers: list[Any] = []
         #: What is left to do after `wait`, where the backend only moved the bytes of a reduce-scatter.
@@ -51,6 +51,7 @@ class Transfer:
             link.require_working()
         self._channel = channel
         what, start = self._label or "a collective", monotonic()
+        self._launched_at = self._launched_at or start
         link.waiting, log.launching, link.progress = what, self._label, link.progress + 1
         try:
             self.works.append(collective(*args))
@@ -69,8 +70,8 @@ class Transfer:
         try:
             for work in works:
                 work.wait()
-        except RuntimeError as error:
-            raise link.give_up(what, start, _cause(error)) from error
+        except RuntimeError as error:  # the backend's timeout runs from the launch
+            raise link.give_up(what, self._launched_at or start, _cause(error)) from error
         finally:
             link.waiting, link.progress = None, link.progress + 1
         self._channel.log.note_wait(what)

@@ -8,10 +8,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..binding.calls import bindings_in
-from ..binding.install import SUCCESSOR, is_marked_for_ddp, successor_of, table_of
+from ..binding.install import SUCCESSOR, is_marked_for_ddp, leave_unit, successor_of
 from ..binding.module import HSDPModule, unsharded
 from ..comm.mesh import Topology
-from ..compat.modules import CALL
 from ..params.param import ShardedParam, find_sharded, local_part
 from ..params.uninitialised import lacks_values, poison, with_values
 from ..params.unsharded import UnshardedParameter
@@ -42,6 +41,7 @@ __all__ = [
     "is_marked_for_ddp",
     "lacks_values",
     "layout_for",
+    "leave_unit",
     "local_part",
     "part_of",
     "poison",
@@ -101,15 +101,6 @@ def assume_initialised(model: nn.Module) -> None:
         binding.meta_tensors = []
         for param in binding.scheduler.unit.params:
             param.uninitialised = False
-
-
-def leave_unit(module: nn.Module, name: str = "weight") -> Unit:
-    """Take `module` out of the unit that holds its tied parameter `name`, and return that unit."""
-    binding, _ = table_of(module).owners.pop(name)
-    binding.attributes = [each for each in binding.attributes if each[0]() is not module or each[1] != name]
-    caller = vars(module).pop(CALL).binding
-    caller.submodules = [each for each in caller.submodules if each() is not module]
-    return binding.scheduler.unit
 
 
 def join_model_of(param: ShardedParam, module: nn.Module, name: str) -> None:
