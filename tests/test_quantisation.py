@@ -438,7 +438,7 @@ def test_qlora_merges_saves_and_dequantises(way, tmp_path, monkeypatch):
         (metadata,) = tmp_path.glob("small/*/.metadata")
         assert way == "copy" or b"base_layer" not in metadata.read_bytes()
         load(tmp_path / "small", hsdp(build()))
-        with model.unsharded(writeback=False) if way == "unsharded" else nullcontext():
+        with model.unsharded() if way == "unsharded" else nullcontext():
             for each in (model, plain):
                 each.merge_adapter()
                 each.unmerge_adapter()
