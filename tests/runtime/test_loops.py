@@ -13,6 +13,7 @@ def test_on_two_ranks(loop):
     compare(loop, make_mesh())
 
 
+@pytest.mark.slow
 @every_loop
 @on_ranks(2, backend_timeout=20)
 def test_on_the_production_path(loop):
