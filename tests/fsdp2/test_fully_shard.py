@@ -533,3 +533,34 @@ def test_refusals():
         model = shard_by_layer(OURS, mesh)
     with pytest.raises(HSDPError, match="still on the meta device"):
         model(data(0).to(rank_device()))
+
+
+@on_ranks()
+def test_the_remedies_of_refusals_work():
+    """Other tests follow the rest: a (replicate, shard) mesh, a tensor-parallel one, a valid placement."""
+    mesh = make_mesh()
+
+    def program(runtime):
+        model = shard_by_layer(runtime, mesh, copy.deepcopy(plain := Net()))  # copied before fully_shard
+        if runtime is THEIRS:
+            for module in (*model.layers, model):
+                module.set_all_reduce_hook(lambda grads: grads.mul_(0.5))
+
+        def backward(step):
+            loss_of(model(data(step))).backward()
+            for param in model.parameters() if runtime is OURS else ():  # in place of the hook
+                param.grad.mul_(0.5)
+
+        return fit(model, backward), plain.state_dict()
+
+    same_on_both(program)
+    plain = Net()
+    with torch.device("meta"):
+        model = shard_by_layer(OURS, mesh)
+    with pytest.raises(HSDPError, match=r"Call to_empty\(\) and give it values"):
+        model(data(0))
+    model.to_empty(device="cpu")
+    model.load_state_dict(
+        {name: distribute_tensor(each, mesh, [Shard(0)]) for name, each in plain.state_dict().items()}
+    )
+    torch.testing.assert_close(model(data(0)), plain(data(0)))

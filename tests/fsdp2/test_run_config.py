@@ -137,3 +137,4 @@ def test_install_reaches_names_that_are_imported_already(tmp_path):
 def test_a_key_that_could_have_no_effect_is_refused(sections):
     with pytest.raises(HSDPError, match="the program"):
         read_config(Config.from_dict(sections))
+    assert read_config(Config.from_dict(dict.fromkeys(sections, None)))  # without the key
