@@ -94,9 +94,9 @@ class FourBit(Encoding):
     def adopt(self, module: Any) -> None:
         module.quant_state = self.state
         module.__class__ = _layer_class(module.__class__)
-        sharded = find_sharded(module.weight)
-        assert sharded is not None
-        sharded.own_class, sharded.param.__class__ = _Shard, with_parameter_class(_Shard)
+        # After `fully_shard` it is a stock DTensor, and this runs again when the runtime takes it over.
+        if sharded := find_sharded(module.weight):
+            sharded.own_class, sharded.param.__class__ = _Shard, with_parameter_class(_Shard)
         # On some CPUs, evaluation would repack the weight in place, into another shape.
         module.support_avx512bf16_for_cpu = False
         # transformers replaces GPT-2's layers too, whose checkpoints hold the weight the other way round.
