@@ -469,3 +469,10 @@ def test_fused_attention_gives_what_the_cpu_does():
 
     for options in ({"is_causal": True}, {"mask": torch.eye(6) == 0}, {"mask": torch.eye(6), "scale": 0.3}):
         torch.testing.assert_close(attend("npu", **options), attend("cpu", **options))
+
+
+@pytest.mark.slow
+@on_ranks(1, device="npu")
+def test_the_compiler_runs_on_it():
+    doubled = torch.compile(lambda x: 2 * x, backend="aot_eager", fullgraph=True)
+    assert doubled(torch.ones(2, device="npu")).tolist() == [2, 2]
