@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -29,9 +28,6 @@ class DeviceMeter:
     def __init__(self, accelerator: Accelerator) -> None:
         self._module, self._device = accelerator.module, accelerator.device
         self._peaks: WeakSet[Peak] = WeakSet()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "DeviceMeter":
-        return self
 
     def limit(self, wanted: int | float) -> int:
         """The bytes that torch may allocate. A float is a share of the device."""

@@ -95,21 +95,17 @@ class Planner:
         self._least = 0
         self._plan = self.latest = MemoryPlan("No training forward has run yet.")
         #: The names of the units that stay gathered because of the plan.
-        self._kept: tuple[str, ...] = ()
+        self.kept: tuple[str, ...] = ()
         self._inputs: Figures = {}
         #: The first unit of the pass, until the pass runs a unit with gradients.
         self._first: Unit | None = None
         self._trains = self._has_warned = False
 
-    @property
-    def kept(self) -> tuple[str, ...]:
-        return self._kept
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "Planner":
         """A copy of the model measures for itself."""
         runtime, *others = self._arguments
         twin = Planner(*copy.deepcopy([runtime(), *others], memo))  # type: ignore[arg-type]
-        twin._kept = self._kept
+        twin.kept = self.kept
         return twin
 
     # The way through a pass
@@ -213,7 +209,7 @@ class Planner:
         may_keep = [
             unit
             for unit in self._units
-            if self._keeps and unit.params and (unit.policy.reshards_after_forward or unit.name in self._kept)
+            if self._keeps and unit.params and (unit.policy.reshards_after_forward or unit.name in self.kept)
         ]
         basis = figures, may_keep, needs["accumulates"]
         if self._spending is None or basis != self._basis or abs(room - slack - self._spare) > slack:
@@ -261,8 +257,8 @@ class Planner:
         self._keep(())
 
     def _keep(self, names: tuple[str, ...]) -> None:
-        if names != self._kept:
-            changed, self._kept = {*names} ^ {*self._kept}, names
+        if names != self.kept:
+            changed, self.kept = {*names} ^ {*self.kept}, names
             self._runtime.residency.set_kept(
                 {unit: unit.name in names for unit in self._units if unit.name in changed}
             )

@@ -12,7 +12,14 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from ..errors import HSDPError, printable
 from ..huggingface import adapters
-from ..huggingface.description import CONFIG, Description, as_json, read_description, rebuilt
+from ..huggingface.description import (
+    CONFIG,
+    GENERATION_CONFIG,
+    Description,
+    as_json,
+    read_description,
+    rebuilt,
+)
 from ..huggingface.saved_names import saving_steps
 from .export import write_files
 from .export_folder import drafted
@@ -110,7 +117,7 @@ def _export_all(
         if model is not None and "model_class" not in description:
             settings["architectures"] = [type(model).__name__]
         files[CONFIG] = as_json(settings)
-    for name in files.keys() & {CONFIG, "generation_config.json"}:
+    for name in files.keys() & {CONFIG, GENERATION_CONFIG}:
         (folder / name).write_text(files[name], encoding="utf-8")
     steps = saving_steps(nn.Module() if model is None else model, weights.outline)
     write_steps(
