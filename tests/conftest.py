@@ -8,10 +8,12 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
 import torch._dynamo  # noqa: F401  optimizers import it; once here instead of once in every rank
-from launch import VIRTUAL_NPU, device_count
+from launch import ROOT, VIRTUAL_NPU, device_count
 
 # Only now, or torch would have found the virtual NPU and given this process a device.
 sys.path.append(str(VIRTUAL_NPU))
+# Tests in other folders borrow models from these.
+sys.path += [str(ROOT / "tests" / folder) for folder in ("huggingface", "tensor")]
 
 # These install other people's programs, so they run only when named, as by `make test-programs`.
 collect_ignore = ["programs"]

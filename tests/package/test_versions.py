@@ -3,17 +3,16 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from launch import ROOT
 from ranks import on_ranks
 from torch import nn
 
 from hsdp_runtime import HSDPError, build_optimizer, hsdp, requirements
 from hsdp_runtime.compat import TESTED_TORCH, private_function, torch_internals
 
-ROOT = Path(__file__).parent.parent
 RENAMES = """
 import torch, torch.optim._muon
 del torch.optim._muon._adjust_lr

@@ -2,11 +2,11 @@
 
 import json
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from launch import ROOT
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hsdp_runtime import Config, HSDPError, build_optimizer, hsdp, stats
 from hsdp_runtime.selection import choose_meshes
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "config.yaml"
+EXAMPLE = ROOT / "examples" / "config.yaml"
 
 
 class Custom(torch.optim.Optimizer):

@@ -3,12 +3,11 @@
 import copy
 import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from launch import run_torchrun
+from launch import ROOT, run_torchrun
 from mixtures import Experts, mixture_net, spread
 from ranks import on_ranks
 from safetensors.torch import load_file
@@ -348,7 +347,7 @@ def test_format_1_opens_into_another_dimension():
     with torch.device("meta"):
         model = numbered_experts()
     optimizer = torch.optim.SGD(hsdp(model).parameters())
-    load(Path(__file__).parent / "checkpoint" / "format_1_few_rows", model, optimizer)
+    load(ROOT / "tests" / "checkpoint" / "format_1_few_rows", model, optimizer)
     momentum = optimizer.state[model.fused]["momentum_buffer"]
     assert model.fused.placements == momentum.placements == (Shard(1),)
     assert_close([full(model.fused), -full(momentum)], [numbered_experts().fused.detach()] * 2)
