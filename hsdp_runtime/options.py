@@ -11,7 +11,9 @@ import torch
 
 from .errors import HSDPError
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+#: The dtypes of weights: the short names that files and commands take too, and torch's own.
+DTYPE_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+FLOATS: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in DTYPE_NAMES.values())
 
 
 class ShardLevel(IntEnum):
@@ -67,8 +69,8 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("param_dtype", "reduce_dtype"):
             value = getattr(self, name)
-            valid = value is None or (isinstance(value, torch.dtype) and value in _FLOATS)
-            self._require(name, valid, f"None or one of {', '.join(map(str, _FLOATS))}")
+            valid = value is None or (isinstance(value, torch.dtype) and value in FLOATS)
+            self._require(name, valid, f"None or one of {', '.join(map(str, FLOATS))}")
         self._require("cast_inputs", isinstance(self.cast_inputs, bool | None), "None, True or False")
         for name in ("comm_async", "cpu_offload", "shard_over_replicas", "chunk_loss"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")

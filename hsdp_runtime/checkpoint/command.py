@@ -21,6 +21,7 @@ from ..huggingface.description import (
     rebuilt,
 )
 from ..huggingface.saved_names import saving_steps
+from ..options import DTYPE_NAMES
 from .export import write_files
 from .export_folder import drafted
 from .folder import STATE_FOLDER, as_path
@@ -32,18 +33,18 @@ from .saved_weights import SavedWeights
 from .source import opened
 from .values import torch_name
 
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
-}
 _IN_A_PROGRAM = "In a program, build the model on its base, and call load() and save_pretrained()."
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", help="a path that save() wrote, or a trainer's checkpoint folder")
     parser.add_argument("folder", help="where the files go")
-    parser.add_argument("--dtype", choices=_DTYPES, help="of the weights (default: as they were saved)")
+    parser.add_argument(
+        "--dtype",
+        type=lambda name: DTYPE_NAMES.get(name, name),
+        choices=DTYPE_NAMES.values(),
+        help="of the weights (default: as they were saved)",
+    )
     parser.add_argument(
         "--config",
         help="for a checkpoint without one: config.json or adapter_config.json, its folder, or a hub model",
@@ -61,8 +62,8 @@ def run(options: argparse.Namespace) -> int:
             raise HSDPError(
                 f"torch wrote '{root}', and does not say which part is the model. {_IN_A_PROGRAM}"
             )
-        weights = SavedWeights(source, ranks, _DTYPES.get(options.dtype))
-        description = read_description(options.config) if options.config else weights.description or {}
+        weights = SavedWeights(source, ranks, options.dtype and getattr(torch, options.dtype))
+        description = read_description(options.config) if options.config else _saved_description(weights)
         # A config from the checkpoint itself fits, even if a subclass has added tensors of its own.
         model = _fitting(rebuilt(description), weights, bool(options.config or "adapters" in description))
         notes = weights.check_values(model) + _missing_files(description, model)
@@ -74,6 +75,15 @@ def run(options: argparse.Namespace) -> int:
         print(printable(note), file=sys.stderr)
     print(printable(f"Exported '{root}' to '{folder}'."))
     return 0
+
+
+def _saved_description(weights: SavedWeights) -> Description:
+    """It says at once why a config is missing, since the export may fail for lack of it."""
+    description = weights.description or {}
+    if "error" not in description:
+        return description
+    print(printable(f"save() could not store the model's config: {description['error']}"), file=sys.stderr)
+    return {}
 
 
 def _fitting(models: Iterable[nn.Module], weights: SavedWeights, must_fit: bool) -> nn.Module | None:

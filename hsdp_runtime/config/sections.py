@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from ..errors import HSDPError
 from ..optim.elementwise import SWAPPABLE
 from ..optim.swap_config import OptimizerSwapConfig, check_swap
-from ..options import parse_shard_level
+from ..options import DTYPE_NAMES, parse_shard_level
 from ..recompute import ActivationCheckpointConfig
 from ..recompute.policy import check_op_policy
 from ..sizes import parse_bytes, parse_limit
@@ -21,8 +21,7 @@ from .reader import parse_scalar
 from .target import find_optimizer, read_arguments
 from .values import LIST, NUMBER, OPTIONAL, KeyProblem, checked, checked_by, folded, one_of, with_keys
 
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_dtype_name = one_of(*_DTYPES, *_DTYPES.values(), half="fp16", float="fp32", double="fp64")
+_dtype_name = one_of(*DTYPE_NAMES, *DTYPE_NAMES.values(), half="fp16", float="fp32", double="fp64")
 _level_name = one_of("1", "2", "3", "level1", "level2", "level3")
 _layers_name = one_of("all", "sqrt", "attention")
 _mode = one_of("off", "full", "selective", "auto", false="off", no="off", none="off")
@@ -69,7 +68,7 @@ def _param_meshes(value: Any) -> Any:
 
 def _dtype(value: Any) -> str:
     name = _dtype_name(folded(value).removeprefix("torch."))
-    return _DTYPES.get(name, name)
+    return DTYPE_NAMES.get(name, name)
 
 
 def _layers(value: Any) -> Any:

@@ -4,7 +4,6 @@ import copy
 import json
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -34,13 +33,16 @@ class Description(TypedDict, total=False):
     active_adapters: list[str]
     is_wrapped: bool
     trained: list[str]
+    #: In place of all other fields: what was raised while they were collected.
+    error: str
 
 
 def describe(model: Any) -> Description | None:
     """None for any other module. A config that its library cannot write must not keep a job from saving."""
-    with suppress(Exception):
+    try:
         return _describe_base(base_of(model)) | _describe_adapters(model) or None
-    return None
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
 
 
 def _describe_base(base: Any) -> Description:

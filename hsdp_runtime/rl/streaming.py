@@ -17,11 +17,11 @@ from ..huggingface.precision import kept_in_fp32
 from ..huggingface.saved_names import SavingStep, saving_steps
 from ..model import EXPERTS_REMEDY, ShardedParam, find_sharded
 from ..model.moving import WeightStream, accelerator_of, deferred_in, weight_stream
+from ..options import FLOATS
 from .dequantising import dequantised, is_quantised
 from .sources import Source, adapter_sources, merged_sources
 
 _ACTION = "stream_weights()"
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def stream_weights(
@@ -38,8 +38,8 @@ def stream_weights(
             what an adapter's file holds. The model does not change.
     """
     device = accelerator_of(model, _ACTION).device
-    if dtype is not None and dtype not in _DTYPES:
-        raise HSDPError(f"dtype must be None or one of {', '.join(map(str, _DTYPES))}, not {dtype!r}.")
+    if dtype is not None and dtype not in FLOATS:
+        raise HSDPError(f"dtype must be None or one of {', '.join(map(str, FLOATS))}, not {dtype!r}.")
     if adapters not in ("merged", "only"):
         raise HSDPError(f'adapters must be "merged" or "only", not {adapters!r}.')
     with torch.inference_mode(False):

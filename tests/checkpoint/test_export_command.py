@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from test_checkpoint_format import known_weights
 from torch import nn
 
-from hsdp_runtime import build_optimizer, hsdp, load_pretrained, save, save_pretrained
+from hsdp_runtime import build_optimizer, hsdp, load, load_pretrained, save, save_pretrained
 from hsdp_runtime.__main__ import main
 from hsdp_runtime.checkpoint.saved_weights import SavedWeights
 
@@ -50,6 +50,31 @@ def test_the_stages_of_a_pipeline_become_one_file(tmp_path):
         "of_stage_0": [1, 1],
         "of_stage_1": [2, 2],
     }
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("float64", torch.float64)])
+def test_dtypes_have_the_names_of_a_config_file(name, dtype, tmp_path):
+    assert export(HERE / "format_2", tmp_path, "--dtype", name)["first.weight"].dtype is dtype
+
+
+def test_a_config_that_cannot_be_stored_costs_no_save_and_the_export_says_why(tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=8, n_positions=4)
+    config.save_pretrained(tmp_path / "base")
+    model = transformers.GPT2LMHeadModel(config)
+    model.config.hook = object()
+    model.lm_head.requires_grad_(False)
+    save(tmp_path / "whole", model)
+    save(tmp_path / "part", model, trainable_only=True)
+    load(tmp_path / "whole", model)
+    cause = "could not store the model's config: TypeError: Object of type object"
+
+    assert "transformer.wpe.weight" in export(tmp_path / "whole", tmp_path / "bare")
+    told = capsys.readouterr().err
+    assert cause in told and "Pass --config" in told
+    assert cause in refusal(capsys, tmp_path / "part", tmp_path / "nothing")
+    export(tmp_path / "whole", tmp_path / "mended", "--config", tmp_path / "base")
+    assert cause not in capsys.readouterr().err and (tmp_path / "mended/config.json").exists()
 
 
 def test_main_parameters_count_only_in_another_dtype(tmp_path):
