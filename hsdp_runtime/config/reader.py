@@ -65,7 +65,8 @@ class _Loader(yaml.SafeLoader):
         try:
             super().fetch_more_tokens()
         except (ValueError, OverflowError) as error:  # PyYAML gives numbers to chr() and int() unchecked.
-            raise self._error(self.get_mark(), "an escape or a version number is out of range") from error
+            problem = f"an escape or a version number is out of range ({error})"
+            raise self._error(self.get_mark(), problem) from error
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()

@@ -116,7 +116,8 @@ class SimulatedDevice(OperatorMode):
             if isinstance(error, NotImplementedError) or "register_fake" in str(error):
                 raise HSDPError(
                     f"estimate() cannot tell what {op} returns, at {program_line()}. Register a fake kernel "
-                    "for it with torch.library.register_fake, or estimate a variant of the model without it."
+                    "for it with torch.library.register_fake, or estimate a variant of the model without it. "
+                    f"{type(error).__name__}: {error}"
                 ) from error
             raise
         if shapes.aliases:

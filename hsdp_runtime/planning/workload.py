@@ -125,8 +125,8 @@ def _find(name: str) -> Path:
         return Path(hf_hub_download(name, "config.json"))
     except Exception as error:
         raise HSDPError(
-            f"there is no such file or folder, and the Hub gave no config.json for it "
-            f"({type(error).__name__}). Check the name, and log in if the model is gated"
+            "there is no such file or folder, and the Hub gave no config.json for it. Check the name, and "
+            f"log in if the model is gated. {type(error).__name__}: {error}"
         ) from error
 
 
