@@ -33,6 +33,21 @@ class Architecture:
         sizes = {name: getattr(self, name) // factor for name in ("width", "hidden", "vocabulary")}
         return replace(self, layers=max(2, self.layers // factor), **sizes)
 
+    def llama_config(self, **options: object):
+        """These sizes as the config of transformers' Llama."""
+        from transformers import LlamaConfig
+
+        return LlamaConfig(
+            vocab_size=self.vocabulary,
+            hidden_size=self.width,
+            intermediate_size=self.hidden,
+            num_hidden_layers=self.layers,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.key_heads,
+            tie_word_embeddings=self.tied,
+            **options,
+        )
+
 
 LLAMA_1B = Architecture(width=2048, hidden=8192, heads=32, layers=16)
 LLAMA_8B = Architecture(width=4096, hidden=14336, heads=32, layers=32)
@@ -218,24 +233,13 @@ def build_on_meta(sizes: Architecture, kernels: Kernels, recompute: bool) -> Par
 
 
 def _transformers_llama(sizes: Architecture, kernels: Kernels, recompute: bool) -> Parts:
-    from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
+    from transformers import AttentionInterface, LlamaForCausalLM
 
     def attention(_module, q, k, v, _mask, **_):
         return kernels.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)), None
 
     AttentionInterface.register("benchmark", attention)
-    config = LlamaConfig(
-        vocab_size=sizes.vocabulary,
-        hidden_size=sizes.width,
-        intermediate_size=sizes.hidden,
-        num_hidden_layers=sizes.layers,
-        num_attention_heads=sizes.heads,
-        num_key_value_heads=sizes.key_heads,
-        tie_word_embeddings=sizes.tied,
-        use_cache=False,
-        attn_implementation="benchmark",
-    )
-    model = LlamaForCausalLM(config)
+    model = LlamaForCausalLM(sizes.llama_config(use_cache=False, attn_implementation="benchmark"))
     if recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     body = model.model

@@ -17,7 +17,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM
 from virtual_npu import timeline
 
 from hsdp_runtime import build_optimizer, hsdp, offload, reload, stream_weights
@@ -37,16 +37,7 @@ def sharded(model: nn.Module, **options: object) -> nn.Module:
 
 
 def llama(shrink: int, lora: bool = False) -> nn.Module:
-    sizes = LLAMA_8B.shrunk(shrink)
-    config = LlamaConfig(
-        vocab_size=sizes.vocabulary,
-        hidden_size=sizes.width,
-        intermediate_size=sizes.hidden,
-        num_hidden_layers=sizes.layers,
-        num_attention_heads=sizes.heads,
-        num_key_value_heads=sizes.key_heads,
-        eos_token_id=None,
-    )
+    config = LLAMA_8B.shrunk(shrink).llama_config(eos_token_id=None)
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
         return sharded(

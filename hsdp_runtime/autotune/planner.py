@@ -15,7 +15,7 @@ import torch
 
 from ..host.channel import HostChannel
 from ..host.figures import Figures, greatest
-from ..model.memory import Runtime, Unit, is_unsharded
+from ..model.memory import Runtime, Unit, in_full_precision
 from ..recompute.budget import Budget, FixedBudget
 from ..sizes import format_bytes
 from .meters import HostMeter, device_meter
@@ -115,7 +115,7 @@ class Planner:
 
     def begin_pass(self, first: Unit) -> None:
         # Inside `unsharded()` a rank may run alone, and so must change nothing that the ranks share.
-        self._first, self._trains = None if is_unsharded(first) else first, False
+        self._first, self._trains = None if in_full_precision(first) else first, False
         if self._first and not torch.is_grad_enabled() and not self._runtime.step.placeholders.params:
             self._keep(())
         self.before_unit()

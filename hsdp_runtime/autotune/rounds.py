@@ -15,7 +15,8 @@ from ..compat.autograd import after_backward
 from ..compat.checkpointing import backward_retains_graph
 from ..compat.tensors import base_of
 from ..host.figures import Figures, greatest
-from ..model.memory import Unit, count_writes
+from ..model import count_writes
+from ..model.memory import Unit
 from ..recompute.budget import Budget
 from .meters import DeviceMeter, HostMeter, Peak
 
@@ -77,7 +78,9 @@ class Rounds:
 
     def add_forward(self, size: Figures, accumulates: bool) -> Round:
         """The round that a training forward belongs to."""
-        this, writes = self.current, count_writes(self._units)
+        # The parameters of a group share one count of writes, so its first stands for all.
+        firsts = (group.params[0].param for unit in self._units for group in unit.groups)
+        this, writes = self.current, count_writes(firsts)
         # A graph that the program keeps without a backward must not hold the round open past its step.
         if this is not None and (this.is_in_backward or not this.graphs or this.writes != writes):
             self._close(this, has_failed=this.is_in_backward)

@@ -26,6 +26,7 @@ from ..huggingface.overriding import overriding
 from ..model import HSDPModule, meet, topologies_in, wait_for_ranks
 from ..optim.clipping import clip_grad_norm_
 from ..optim.rebind import rebind
+from ..optim.wrappers import unwrapped
 from ..requirements import require
 
 require("accelerate")
@@ -217,9 +218,8 @@ def check_options(options: Any) -> Mapping[str, Any]:
 
 
 def without_accelerate(optimizer: Optimizer) -> Optimizer:
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
+    """Other wrappers stay, since they may have state of their own to save."""
+    return unwrapped(optimizer, AcceleratedOptimizer)
 
 
 def _as_one(models: list[nn.Module]) -> nn.Module:

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..compat.modules import CALL
 from ..compat.subclasses import make_placeholder, plain_functions
 from ..errors import HSDPError
-from ..model.heads import count_writes
+from ..model import count_writes
+from ..model.heads import stored_parameters
 from .log_probs import token_log_probs
 from .summed import summed_log_probs
 
@@ -44,7 +45,7 @@ class HeadCall:
         self._writes = 0
 
     def end_forward(self) -> None:
-        self.in_forward, self._writes = False, count_writes(self.head)
+        self.in_forward, self._writes = False, count_writes(stored_parameters(self.head))
 
     def run(self, steps: tuple[Step, ...], hidden: Tensor) -> Tensor:
         """Really call the head, which `head(hidden)` does not do while the model's forward runs."""
@@ -59,7 +60,7 @@ class HeadCall:
         return logits
 
     def as_in_forward(self) -> ExitStack:
-        if count_writes(self.head) != self._writes:
+        if count_writes(stored_parameters(self.head)) != self._writes:
             raise HSDPError(
                 "With chunk_loss, logits are computed when they are first read, but the head's weights have "
                 "changed since this forward. Read them before optimizer.step()."

@@ -11,10 +11,10 @@ from ..binding.calls import bindings_in
 from ..binding.install import SUCCESSOR, is_marked_for_ddp, leave_unit, successor_of
 from ..binding.module import HSDPModule, unsharded
 from ..comm.mesh import Topology
+from ..compat.tensors import version_of
 from ..params.param import ShardedParam, find_sharded, local_part
 from ..params.uninitialised import lacks_values, poison, with_values
 from ..params.unsharded import UnshardedParameter
-from ..params.weights import Residency
 from ..routes.layout import layout_for
 from ..scheduler.coordinator import coordinator_of
 from ..scheduler.runtime import Runtime
@@ -23,6 +23,7 @@ from ..scheduler.step import State
 from ..scheduler.unit import Unit
 from ..tensor.placement import box_of, cuts_of, part_of
 from ..tensor.sharded import ShardedTensor, check_owner
+from .memory import in_full_precision
 
 #: What to do about experts that `hsdp()` cannot tell from copies of one tensor.
 EXPERTS_REMEDY = (
@@ -76,7 +77,15 @@ def name_before_sharding(param: torch.Tensor) -> str | None:
 
 def is_unsharded(model: nn.Module) -> bool:
     """Whether the code runs inside the model's `unsharded()`."""
-    return any(unit.weights.residency is Residency.FULL_PRECISION for unit in units_in(model))
+    return any(map(in_full_precision, units_in(model)))
+
+
+def count_writes(params: Iterable[torch.Tensor]) -> int:
+    """A number that grows with each write to these parameters, sharded or not. Nothing is gathered for it."""
+    return sum(
+        param.origin.epoch.value if isinstance(param, ShardedTensor) else version_of(param)
+        for param in params
+    )
 
 
 def unshard(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:

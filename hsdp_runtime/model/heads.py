@@ -6,10 +6,9 @@ from torch import nn
 from ..binding.span import Span
 from ..binding.weights import WeakModule, binding_of
 from ..compat.modules import parameter_table
-from ..compat.tensors import version_of
 from ..params.param import find_sharded
 
-__all__ = ["Span", "WeakModule", "as_weight", "count_writes"]
+__all__ = ["Span", "WeakModule", "as_weight", "stored_parameters"]
 
 
 def as_weight(tensor: torch.Tensor) -> torch.Tensor:
@@ -20,11 +19,7 @@ def as_weight(tensor: torch.Tensor) -> torch.Tensor:
     return binding.current_value(binding.scheduler.unit.params.index(param), tensor)
 
 
-def count_writes(module: nn.Module) -> int:
-    """A number that grows with each write to the module's parameters. Nothing is gathered for it."""
-    params = (param for each in module.modules() for param in dict.values(parameter_table(each)))
-    return sum(
-        sharded.param.origin.epoch.value if (sharded := find_sharded(param)) else version_of(param)
-        for param in params
-        if param is not None
-    )
+def stored_parameters(module: nn.Module) -> list[torch.Tensor]:
+    """The parameters themselves, where `parameters()` might give a unit's weights, and gather them."""
+    tables = map(parameter_table, module.modules())
+    return [param for table in tables for param in dict.values(table) if param is not None]

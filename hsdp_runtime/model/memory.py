@@ -1,7 +1,5 @@
 """What the planner of `"auto"` sees of the core: the sizes of units, and which of them stay gathered."""
 
-from collections.abc import Iterable
-
 from ..params.weights import Residency
 from ..scheduler.runtime import Runtime
 from ..scheduler.unit import Unit
@@ -9,14 +7,9 @@ from ..scheduler.unit import Unit
 __all__ = ["Runtime", "Unit"]
 
 
-def is_unsharded(unit: Unit) -> bool:
-    """Whether the code runs inside `unsharded()`."""
+def in_full_precision(unit: Unit) -> bool:
+    """Whether the code runs inside an `unsharded()` that covers this unit."""
     return unit.weights.residency is Residency.FULL_PRECISION
-
-
-def count_writes(units: Iterable[Unit]) -> int:
-    """A number that each optimizer step raises."""
-    return sum(group.shard.epoch.value for unit in units for group in unit.groups)
 
 
 def gathered_bytes(unit: Unit) -> int:

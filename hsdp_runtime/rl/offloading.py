@@ -8,6 +8,7 @@ from ..comm.accelerator import Accelerator
 from ..errors import HSDPError
 from ..model.moving import accelerator_of, move_shards
 from ..optim.moving import move_state
+from ..optim.wrappers import unwrapped
 from .whole_tensors import offload_whole_tensors, reload_whole_tensors
 
 
@@ -45,7 +46,4 @@ def _checked(model: object, optimizer: object, action: str) -> tuple[Accelerator
             f"{action} takes a torch optimizer or None, not a {type(optimizer).__name__}. "
             "For several optimizers, call it once for each."
         )
-    # Accelerate's wrapper, for one, keeps the real optimizer in this attribute.
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = inner
-    return accelerator, optimizer
+    return accelerator, None if optimizer is None else unwrapped(optimizer)
