@@ -67,6 +67,41 @@ def test_signals_reach_the_command_and_its_death_shows():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("start", ["pass", "os.setpgid(0, 0)"])
+def test_a_signal_to_the_whole_group_reaches_the_command_once(start):
+    code = f"""
+import os, signal
+{start}
+heeded = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
+signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
+signal.alarm(100)
+print(flush=True)
+while (got := signal.sigwait(heeded)) != signal.SIGUSR2:
+    print(got.name, flush=True)
+"""
+    # Like macOS, this process has no `sigtimedwait`.
+    ours = (
+        "import runpy, signal; vars(signal).pop('sigtimedwait', None);"
+        "signal.signal(signal.SIGINT, signal.SIG_DFL); runpy.run_module('hsdp_runtime', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", ours, "run", sys.executable, "-c", code]
+    with subprocess.Popen(
+        command, cwd=ROOT, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as job:
+        job.stdout.readline()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            os.killpg(job.pid, number)
+            assert job.stdout.readline() == f"{number.name}\n"
+            # A second copy would come before the answer to this later signal.
+            job.send_signal(signal.SIGUSR1)
+            assert job.stdout.readline() == "SIGUSR1\n"
+            job.send_signal(number)
+            assert job.stdout.readline() == f"{number.name}\n"
+        job.send_signal(signal.SIGUSR2)
+        assert job.stdout.read() == "" and job.wait() == 0
+
+
+@pytest.mark.slow
 def test_an_interrupt_from_another_process_reaches_a_command_in_a_terminal():
     code = "import time; print('ready', flush=True); time.sleep(200)"
     pid, terminal = pty.fork()

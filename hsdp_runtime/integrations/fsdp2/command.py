@@ -14,9 +14,12 @@ from .settings import CONFIG_VARIABLE, read_config
 from .sharding import MARK_VARIABLE
 
 _STARTUP = Path(__file__).resolve().parent / "startup"
-#: A terminal sends these to the command too.
-_FROM_KEYBOARD = signal.SIGINT, signal.SIGQUIT
-_PASSED_ON = *_FROM_KEYBOARD, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM
+_PASSED_ON = [signal.Signals[f"SIG{name}"] for name in ("INT", "QUIT", "HUP", "TERM", "USR1", "USR2", "ALRM")]
+#: For each number that it reads, this program says whether that signal has come, and clears it.
+_BYSTANDER = """\
+import signal, sys
+for number in map(int, sys.stdin):
+    print(number in signal.sigpending() and signal.sigwait([number]) == number, flush=True)"""
 _NOT_USED = """\
 hsdp run: this job did not use hsdp_runtime, since no process here called FSDP2's fully_shard. FSDP1,
 DeepSpeed and DDP do not call it. To switch to FSDP2:
@@ -56,21 +59,46 @@ def run(options: argparse.Namespace) -> int:
 def _wait_for(command: list[str], variables: dict[str, str]) -> int:
     # What we were started to ignore, as under nohup, the command must ignore too.
     heeded = [number for number in _PASSED_ON if signal.getsignal(number) is not signal.SIG_IGN]
-    due: list[int] = []
-    # The handlers take the signals that come while this thread is not waiting for one.
-    handlers = {number: signal.signal(number, lambda caught, _: due.append(caught)) for number in heeded}
+    due: set[int] = set()
+    handlers = {number: signal.signal(number, lambda caught, _: due.add(caught)) for number in heeded}
     try:
-        job = subprocess.Popen(command, env=variables, close_fds=False)
-        while job.poll() is None:
-            while due:
-                job.send_signal(due.pop(0))
-            got = signal.sigtimedwait([*heeded, signal.SIGCHLD], 0.2)
-            # A positive code means that the kernel has sent it, for the terminal, and no other process.
-            if got and got.si_signo in heeded and not (got.si_signo in _FROM_KEYBOARD and got.si_code > 0):
-                due.append(got.si_signo)
+        job = _start(command, variables)
+        with _start_bystander() as bystander:
+            while job.poll() is None:
+                caught = [due.pop() for _ in range(len(due))]
+                # The wait also gives a scheduler that signals processes one by one the time to reach all.
+                with suppress(subprocess.TimeoutExpired):
+                    job.wait(0.1)
+                for number in caught:
+                    if not _has_reached(job, number, bystander):
+                        job.send_signal(number)
         return job.returncode
-    except OSError as error:
-        raise HSDPError(f"cannot run '{command[0]}': {error.strerror}") from None
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def _start(command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, env=variables, close_fds=False)
+    except OSError as error:
+        raise HSDPError(f"cannot run '{command[0]}': {error.strerror}") from None
+
+
+def _start_bystander() -> subprocess.Popen[bytes]:
+    """A signal does not say whether our whole process group got it. This second member of the group can."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # they stay blocked in the new process
+    try:
+        program = [sys.executable, "-I", "-S", "-c", _BYSTANDER]
+        return subprocess.Popen(program, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _has_reached(job: subprocess.Popen[bytes], number: int, bystander: subprocess.Popen[bytes]) -> bool:
+    """Whether the job has had this signal already, as it has had a terminal's Ctrl-C."""
+    assert bystander.stdin and bystander.stdout
+    with suppress(OSError):  # either process may have ended
+        bystander.stdin.write(b"%d\n" % number)
+        return bystander.stdout.readline() == b"True\n" and os.getpgid(job.pid) == os.getpgrp()
+    return False
