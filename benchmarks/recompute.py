@@ -1,6 +1,6 @@
 """Held activations against step time, for every checkpointing mode and a sweep of budgets.
 
-python benchmarks/recompute.py           # the picture of docs/activation-checkpointing.md, and its table
+python benchmarks/recompute.py           # the picture of recompute in docs/performance.md, and its table
 python benchmarks/recompute.py --host    # the host time that each mode adds, on layers too small to compute
 
 It runs on one CPU thread and takes the CPU time of the process, so other programs disturb it little.

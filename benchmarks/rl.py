@@ -1,4 +1,4 @@
-"""The figures of docs/rl.md, modelled: `PYTHONPATH=tests/virtual_npu python benchmarks/rl.py`.
+"""The calls for RL loops, modelled: `PYTHONPATH=tests/virtual_npu python benchmarks/rl.py`.
 
 One process plays rank 0 of a fake group on the virtual NPU, and times operators without computing them.
 The shards are fp32, and the model computes in bf16.

@@ -1,4 +1,4 @@
-# Every section and key may be left out. docs/configuration.md lists them all.
+# Every section and key may be left out. docs/reference.md lists them all.
 hsdp:
   shard_level: 3
   prefetch: 1

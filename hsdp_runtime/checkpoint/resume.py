@@ -1,4 +1,4 @@
-"""`save` and `load`. docs/checkpoints.md describes the format."""
+"""`save` and `load`. docs/contributing/checkpoint-format.md describes the format."""
 
 import logging
 import os

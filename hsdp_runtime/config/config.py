@@ -25,7 +25,7 @@ from .values import explain, suggest
 
 @dataclass(frozen=True)
 class Config:
-    """docs/configuration.md lists the keys. `Config()` has the defaults."""
+    """docs/reference.md lists the keys. `Config()` has the defaults."""
 
     hsdp: ShardingSection = field(default_factory=ShardingSection)
     mixed_precision: PrecisionSection = field(default_factory=PrecisionSection)

@@ -23,7 +23,7 @@ _PLAIN_STARTS = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
 
 
 class Description(TypedDict, total=False):
-    """docs/checkpoints.md explains the fields."""
+    """docs/contributing/checkpoint-format.md explains the fields."""
 
     library: str
     files: dict[str, str]

@@ -30,7 +30,7 @@ def token_log_probs(
 
     `hidden` has the shape of `targets` and one more dimension. Nothing is shifted, and a target that equals
     `ignore_index` gets 0. `head` is a module or a function, which is given [tokens, width] a chunk at a time.
-    If it is sharded, call this on all ranks, with any number of tokens. See docs/long-sequences.md.
+    If it is sharded, call this on all ranks, with any number of tokens. See docs/memory.md.
     """
     _check(head, hidden, targets, temperature, ignore_index)
     targets = targets.to(hidden.device, torch.int64)

@@ -1,14 +1,12 @@
-"""A scheduler's SIGTERM: saving from its handler, and the loop that the docs show in place of that."""
+"""A scheduler's SIGTERM: saving from its handler. tests/manual runs the loop that the docs advise instead."""
 
-import re
 import signal
 
 import pytest
 import torch
 import torch.distributed as dist
-from launch import ROOT
 from ranks import on_ranks
-from resume_models import assert_same, net, train, weights
+from resume_models import net, train
 from torch.optim import SGD
 
 from hsdp_runtime import HSDPError, hsdp, load, save
@@ -90,25 +88,3 @@ def test_the_program_may_save_after_a_failed_backward_and_before_the_optimizer(t
     model(torch.arange(4)).backward()
     save(tmp_path, model, optimizer, extra="with gradients")
     assert load(tmp_path, *job()) == "with gradients"
-
-
-@on_ranks(2)
-def test_the_documented_loop_saves_one_step_on_all_ranks(tmp_path, monkeypatch):
-    section = (ROOT / "docs/checkpoints.md").read_text().partition("## Saving on preemption")[2]
-    (model, optimizer), (expected, its_optimizer) = job(), job()
-
-    def train_step(step):
-        if step == 2 and dist.get_rank() == 1:
-            model.blocks[0].register_forward_hook(terminate)
-        train(model, optimizer, [step])
-
-    monkeypatch.chdir(tmp_path)
-    names = {"model": model, "optimizer": optimizer, "device": "cpu", "start": 0, "steps": 9}
-    exec(
-        re.findall(r"```python(.*?)```", section, re.DOTALL)[0],
-        globals() | names | {"train_step": train_step},
-    )
-    resumed, _ = job()
-    assert load("runs/demo", resumed) == {"step": 3}
-    train(expected, its_optimizer, range(3))
-    assert_same(weights(resumed), weights(expected))

@@ -3,12 +3,14 @@
 import math
 import re
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from launch import ROOT
+from packaging.version import Version
 from ranks import run_ranks
 from torch import nn
 from torch.distributed import fsdp
@@ -356,3 +358,12 @@ def test_every_method_of_fsdp2_is_mentioned():
     page = (ROOT / "docs/migrating.md").read_text()
     names = [name for name in vars(fsdp.FSDPModule) if not name.startswith("_")]
     assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
+
+
+def test_every_fsdp_key_of_accelerate_is_mentioned():
+    accelerate = pytest.importorskip("accelerate")
+    if Version(accelerate.__version__).release[:2] != (1, 16):
+        pytest.skip("the page describes Accelerate 1.16")
+    launcher = (Path(accelerate.__file__).parent / "utils/launch.py").read_text()
+    shown = re.findall(r"`(fsdp_\w+)`", (ROOT / "docs/migrating.md").read_text())
+    assert set(shown) - {"fsdp_config"} == set(re.findall(r"args\.(fsdp_\w+)", launcher))

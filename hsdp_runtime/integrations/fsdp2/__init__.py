@@ -1,4 +1,4 @@
-"""FSDP2's interface on our runtime. docs/fsdp2.md describes it.
+"""FSDP2's interface on our runtime. docs/start.md describes it.
 
 `fully_shard` only cuts the parameters and notes the request (sharding.py). The model's first forward, when
 all requests are known, makes one call of `hsdp()` from them (start.py).
