@@ -63,7 +63,7 @@ def hsdp(
 ) -> HSDPModule:
     """Shard `module` over `mesh`, in place, and return it. Call it on every rank of the mesh.
 
-    docs/reference.md describes the arguments. A wrong one raises `HSDPError` on all ranks and changes nothing.
+    docs/reference.md lists the arguments. A wrong one raises `HSDPError` on all ranks and changes nothing.
     """
     topology = Topology(default_mesh() if mesh is None else mesh)
     keeps_by_plan = isinstance(keep_gathered, str) and keep_gathered == "auto"
