@@ -367,3 +367,20 @@ def test_every_fsdp_key_of_accelerate_is_mentioned():
     launcher = (Path(accelerate.__file__).parent / "utils/launch.py").read_text()
     shown = re.findall(r"`(fsdp_\w+)`", (ROOT / "docs/migrating.md").read_text())
     assert set(shown) - {"fsdp_config"} == set(re.findall(r"args\.(fsdp_\w+)", launcher))
+
+
+def test_the_advice_for_accelerate_and_hyperparallel():
+    def on_rank():
+        def gradient(*arguments, **options):
+            model = ours(None, *arguments, **options)
+            loss_of(model(data(0))).backward()
+            return gradients(model)
+
+        mean = gradient()
+        assert_close(gradient(make_mesh(2, 1)), mean)  # NO_SHARD
+        assert_close(gradient(grad_scale=2), {name: 2 * each for name, each in mean.items()})  # their sum
+        assert len(stats(ours(units=())).units) == 1  # NO_WRAP
+        by_size = ours(units=lambda module: sum(each.numel() for each in module.parameters(False)) > 1)
+        assert len(stats(by_size).units) > 4
+
+    run_ranks(on_rank)
