@@ -3,6 +3,7 @@
 A loop is a function of a `Trainer`. It builds a model, calls `trainer.shard`, trains, and returns tensors.
 """
 
+import copy
 from contextlib import nullcontext
 
 import torch
@@ -16,6 +17,7 @@ import hsdp_runtime
 from hsdp_runtime import hsdp
 
 WIDTH, HIDDEN = 5, 9  # odd, so that shards are uneven
+EXACT = {"rtol": 0, "atol": 0}
 
 
 class Layer(nn.Module):
@@ -96,6 +98,10 @@ def gradients(model):
     return {name: full(param.grad) for name, param in model.named_parameters()}
 
 
+def trainable(model):
+    return [param for param in model.parameters() if param.requires_grad]
+
+
 def make_mesh(*shape):
     shape = shape or (dist.get_world_size(),)
     return init_device_mesh(rank_device(), shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
@@ -104,6 +110,29 @@ def make_mesh(*shape):
 def sgd(model, foreach=None):
     """Momentum and weight decay tell a missing gradient from a zero one."""
     return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.8, weight_decay=0.02, foreach=foreach)
+
+
+def plain_backward(model, step):
+    loss_of(model(data(step))).backward()
+
+
+def train(model, optimizer, steps, backward=plain_backward):
+    """Step an optimizer, or a list of them, after each `backward(model, step)`. Returns what those return."""
+    results = []
+    for step in steps:
+        results.append(backward(model, step))
+        for one in optimizer if isinstance(optimizer, list) else [optimizer]:
+            one.step()
+            one.zero_grad()
+    return results
+
+
+def with_gradients(**options):
+    """An unsharded model, and a sharded copy of it after one backward."""
+    plain = Net()
+    model = hsdp(copy.deepcopy(plain), make_mesh(), **options)
+    plain_backward(model, 0)
+    return plain, model
 
 
 class Trainer:
@@ -148,6 +177,13 @@ class Trainer:
         optimizer.step()
         optimizer.zero_grad()
 
+    def accumulate(self, model, step, batch=data):
+        """The averaged gradients of two micro-batches."""
+        with self.no_sync(model):
+            loss_of(model(batch(step))).backward()
+        loss_of(model(batch(step + 9))).backward()
+        self.average(model)
+
     def net(self, *args, **kwargs):
         model = Net(*args, **kwargs)
         return self.shard(model, units=list(model.layers))
@@ -155,7 +191,7 @@ class Trainer:
     def fit(self, model, backward=None, optimizer=None, steps=3):
         optimizer = optimizer or sgd(model)
         for step in range(steps):
-            backward(step) if backward else loss_of(model(data(step))).backward()
+            backward(step) if backward else plain_backward(model, step)
             self.step(model, optimizer)
         return weights(model)
 

@@ -1,7 +1,10 @@
 """A small model with everything that makes saving hard, and ways to train and compare it."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
+import training
 from ranks import rank_device
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -20,7 +23,7 @@ class Block(nn.Module):
         return x + self.down(self.dropout(self.up(x).tanh()))
 
 
-class Net(nn.Module):
+class StatefulNet(nn.Module):
     """Tied, scalar, one-row, frozen and unused parameters, both kinds of buffer, and extra state."""
 
     def __init__(self, width=5, depth=2, dropout=0.0):
@@ -54,27 +57,19 @@ class Net(nn.Module):
 
 def net(seed=0, **options):
     torch.manual_seed(seed)
-    return Net(**options)
+    return StatefulNet(**options)
 
 
-def train(model, optimizer, steps):
+def backward(model, step):
     """Each rank takes its share of a batch that depends only on the step."""
-    for step in steps:
-        tokens = torch.randint(11, (BATCH,), generator=torch.Generator().manual_seed(step))
-        if dist.is_initialized():
-            tokens = tokens.chunk(dist.get_world_size())[dist.get_rank()]
-        model(tokens.to(rank_device())).backward()
-        for each in optimizer if isinstance(optimizer, list) else [optimizer]:
-            each.step()
-        model.zero_grad()
+    tokens = torch.randint(11, (BATCH,), generator=torch.Generator().manual_seed(step))
+    if dist.is_initialized():
+        tokens = tokens.chunk(dist.get_world_size())[dist.get_rank()]
+    model(tokens.to(rank_device())).backward()
 
 
-def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
-
-
-def weights(model):
-    return {name: whole(param) for name, param in model.named_parameters()}
+train = partial(training.train, backward=backward)
+whole, weights = training.full, training.weights
 
 
 def snapshot(model, optimizer):

@@ -16,9 +16,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks, run_ranks
-from resume_models import Net, assert_same, net, snapshot, train, weights
+from resume_models import StatefulNet, assert_same, net, snapshot, train
 from torch import nn
 from torch.optim import SGD, AdamW
+from training import weights
 
 from hsdp_runtime import HSDPError, hsdp, load, save
 from hsdp_runtime.checkpoint.manifest import Manifest, checksums, write_manifest
@@ -277,7 +278,7 @@ def test_one_ranks_mistake_raises_on_all_and_keeps_the_checkpoint(tmp_path, monk
 @on_ranks(2)
 def test_state_that_is_not_ready_is_refused(tmp_path):
     with torch.device("meta"):
-        blank = Net()
+        blank = StatefulNet()
     with pytest.raises(HSDPError, match="'gain' was built on the meta device"):
         save(tmp_path, hsdp(blank))
     blank.to_empty(device="cpu")
@@ -298,7 +299,7 @@ def test_state_that_is_not_ready_is_refused(tmp_path):
 
 def test_a_model_that_refuses_its_extra_state_is_reported_as_loaded_in_part(tmp_path, monkeypatch):
     save(tmp_path, net())
-    monkeypatch.setattr(Net, "set_extra_state", lambda self, state: state["version"])
+    monkeypatch.setattr(StatefulNet, "set_extra_state", lambda self, state: state["version"])
     with pytest.raises(HSDPError, match=r"loaded in part: KeyError\('version'\)"):
         load(tmp_path, net())
 

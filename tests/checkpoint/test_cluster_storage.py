@@ -12,8 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks, run_ranks, vanish
-from resume_models import assert_same, net, weights
+from resume_models import assert_same, net
 from torch import nn
+from training import weights
 
 from hsdp_runtime import HSDPError, hsdp, load, save
 from hsdp_runtime.checkpoint import files, locks, manifest

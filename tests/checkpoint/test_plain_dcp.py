@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import run_ranks
-from resume_models import assert_same, snapshot, train, weights
+from resume_models import assert_same, snapshot, train
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.optim import SGD, AdamW
+from training import weights
 
 from hsdp_runtime import HSDPError, build_optimizer, hsdp, load, save
 

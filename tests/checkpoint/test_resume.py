@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import on_ranks, run_ranks
-from resume_models import Net, assert_same, net, snapshot, train, weights, whole
+from resume_models import StatefulNet, assert_same, net, snapshot, train
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.optim import SGD, AdamW, NAdam
+from training import full, weights
 
 from hsdp_runtime import OptimizerSwapConfig as Swap
 from hsdp_runtime import build_optimizer, hsdp, load, save
@@ -103,7 +104,7 @@ def test_a_run_moves_between_set_ups(tmp_path):
 
     def on_meta():
         with torch.device("meta"):
-            model = Net()
+            model = StatefulNet()
         return hsdp(model, shard_level=2)
 
     leg(0, net, stock)
@@ -176,7 +177,7 @@ def test_main_parameters_may_come_and_go(tmp_path):
     states = optimizer.state_dict()["state"]
     for index, param in enumerate(plain.parameters()):
         if param.requires_grad:
-            assert_same(whole(states[index]["main_param"]), whole(param).float())
+            assert_same(full(states[index]["main_param"]), full(param).float())
 
 
 @on_ranks(2)
@@ -206,7 +207,7 @@ def test_an_average_of_the_weights_in_extra_is_resharded(tmp_path):
         model = hsdp(net(1)) if dist.is_initialized() else net(1)
         average = load(tmp_path, model)
         for name, param in model.named_parameters():
-            assert_same(whole(average[name] - param), whole(param))
+            assert_same(full(average[name] - param), full(param))
 
     run_ranks(first_job, 2)
     run_ranks(second_job, 3)
@@ -246,7 +247,7 @@ def test_loads_into_an_unsharded_model_on_the_meta_device(tmp_path):
     train(source, source_optimizer, [0])
     save(tmp_path, source, source_optimizer)
     with torch.device("meta"):
-        model = Net()
+        model = StatefulNet()
     optimizer = AdamW(model.parameters())
     load(tmp_path, model, optimizer)
     assert model.head.weight is model.embed.weight and not model.frozen.requires_grad

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import on_ranks, run_ranks
-from resume_models import assert_same, net, snapshot, train, weights
+from resume_models import assert_same, net, snapshot, train
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
-from training import make_mesh
+from training import make_mesh, weights
 
 from hsdp_runtime import HSDPError, hsdp, load, load_pretrained, provenance, save, save_pretrained
 from hsdp_runtime.checkpoint import frozen

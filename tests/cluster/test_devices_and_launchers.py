@@ -6,7 +6,6 @@ import sys
 import warnings
 from contextlib import nullcontext
 from datetime import timedelta
-from functools import partial
 
 import pytest
 import torch
@@ -39,11 +38,6 @@ def relaunch(**variables):
     relaunch.store = store
 
 
-def train(t, steps=2):
-    model = t.net()
-    return t.fit(model, lambda step: loss_of(model(data(step))).backward(), steps=steps)
-
-
 @pytest.mark.parametrize("own_group", [False, True])
 @on_ranks(2, device="npu")
 def test_a_job_trains_and_saves_under_the_store_of_torch_npu_run(own_group, tmp_path):
@@ -55,7 +49,7 @@ def test_a_job_trains_and_saves_under_the_store_of_torch_npu_run(own_group, tmp_
     assert isinstance(address.innermost(store), launcher.ParallelStore)
     assert address.route_to(store) == ("127.0.0.1", "127.0.0.1")
     save(tmp_path, model, wait=False).result()
-    compare(train, make_mesh(), levels=(3,))
+    compare(lambda t: t.fit(t.net(), steps=2), make_mesh(), levels=(3,))
 
 
 @pytest.mark.parametrize(
@@ -170,7 +164,7 @@ def test_a_job_trains_with_torchs_detailed_debugging(device, monkeypatch):
         dist.set_debug_level(dist.DebugLevel.DETAIL)
         dist.init_process_group({"cpu": "gloo", "npu": "hccl"}[device], timeout=timedelta(seconds=777))
         mesh = make_mesh(2, 2)
-        compare(partial(train, steps=1), mesh, levels=(3,))
+        compare(lambda t: t.fit(t.net(), steps=1), mesh, levels=(3,))
         model = hsdp(Net(Heavy, depth=1), mesh, param_dtype=BF16)
         loss_of(model(data(0))).backward()
         assert topologies_in(model)[0].channel.link.tree.seconds == 777

@@ -28,7 +28,7 @@ def wait_for(file):
 def errors_of_the_others(misbehave, world=4, **options):
     """Rank 1 misbehaves before a unit in the second step. The mesh has two dimensions."""
 
-    def train():
+    def on_rank():
         model = hsdp(Net(), make_mesh(2, world // 2))
         loss_of(model(data(0))).backward()
         if dist.get_rank() == 1:
@@ -37,7 +37,7 @@ def errors_of_the_others(misbehave, world=4, **options):
             loss_of(model(data(1))).backward()
         return str(raised.value)
 
-    messages = run_ranks(train, world, **options)
+    messages = run_ranks(on_rank, world, **options)
     return messages[:1] + messages[2:]
 
 

@@ -79,11 +79,11 @@ def test_a_slow_rank_is_named_once_and_the_job_goes_on(errors):
             hook = model.layers[1].norm.register_forward_hook(read_from_a_slow_disk)
         return t.fit(model, lambda step: loss_of(model(data(step))).backward())
 
-    def train():
+    def on_rank():
         errors.watch()
         compare(loop, make_mesh(), levels=(3,))
 
-    run_ranks(train, 4)
+    run_ranks(on_rank, 4)
     report = errors.report()
     assert re.match(state, report) and "for 300 s" in report
     assert "Stack of rank 3" in report and "in read_from_a_slow_disk" in report
@@ -94,7 +94,7 @@ def test_a_slow_rank_is_named_once_and_the_job_goes_on(errors):
 @pytest.mark.parametrize("joins", [False, True])
 @pytest.mark.parametrize("where", ["backward of layers.1", "outside the model"])
 def test_the_report_says_where_the_late_rank_is(errors, where, joins):
-    def train():
+    def on_rank():
         errors.watch()
         model = hsdp(Net(), make_mesh(2, 2))
 
@@ -107,13 +107,13 @@ def test_the_report_says_where_the_late_rank_is(errors, where, joins):
             stall("outside the model")
             loss_of(model(data(0))).backward()
 
-    run_ranks(train, 4)
+    run_ranks(on_rank, 4)
     assert f"rank 0 is late: {where}" in errors.report() and "in stall" in errors.report()
 
 
 @pytest.mark.slow
 def test_a_rank_on_another_path_is_told_from_a_slow_one(errors):
-    def train():
+    def on_rank():
         errors.watch()
         model = hsdp(Net(), make_mesh())
         state = "rank 2 has taken another path.*; 2 ranks wait"
@@ -128,7 +128,7 @@ def test_a_rank_on_another_path_is_told_from_a_slow_one(errors):
         nonlocal extra
         extra = dist.new_group()
         try:
-            train()
+            on_rank()
         finally:
             vanish()
 
@@ -140,7 +140,7 @@ def test_a_rank_on_another_path_is_told_from_a_slow_one(errors):
 
 @pytest.mark.slow
 def test_a_frozen_rank_is_reported_even_if_it_is_the_first(errors):
-    def train():
+    def on_rank():
         errors.watch()
         model, ids = hsdp(Net(), make_mesh()), [None] * 3
         dist.all_gather_object(ids, os.getpid())
@@ -160,7 +160,7 @@ def test_a_frozen_rank_is_reported_even_if_it_is_the_first(errors):
         return reports
 
     state, reports = "rank 0 does not answer: frozen.*; 2 ranks wait for the other ranks", []
-    assert re.match(state, run_ranks(train, 3)[1][0])
+    assert re.match(state, run_ranks(on_rank, 3)[1][0])
 
 
 @on_ranks(2)
@@ -192,7 +192,7 @@ def block_device(model, after):
 def test_a_device_that_has_not_finished_is_reported_though_its_host_has(errors, fault):
     state = rf"{fault}.*; 2 ranks wait for the all-gather of layers.\d"
 
-    def train():
+    def on_rank():
         errors.watch()
         model = hsdp(Net(), make_mesh())
         block_device(model, after=1 if dist.get_rank() == 1 else 2)
@@ -204,7 +204,7 @@ def test_a_device_that_has_not_finished_is_reported_though_its_host_has(errors, 
             errors.await_text()
         vanish()
 
-    run_ranks(train, 3, device="npu")
+    run_ranks(on_rank, 3, device="npu")
     assert re.match(state, errors.report())
 
 

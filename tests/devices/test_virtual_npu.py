@@ -72,7 +72,7 @@ def test_a_rank_fails_if_it_ends_with_a_collective_that_nothing_waited_for():
 
 @on_one_npu
 def test_models_train_as_on_the_host():
-    def train(model, device):
+    def state_after_training(model, device):
         optimizer = torch.optim.SGD(model.to(device).parameters(), lr=0.1)
         for _ in range(2):
             x = model.embed(torch.tensor([1, 3, 1], device=device))
@@ -86,7 +86,9 @@ def test_models_train_as_on_the_host():
     model.embed, model.layer = torch.nn.Embedding(4, 4, sparse=True), torch.nn.Linear(4, 4)
     model.lstm, model.gru = torch.nn.LSTM(4, 4), torch.nn.GRU(4, 4)
     model.gru.bias_hh_l0 = model.gru.bias_ih_l0
-    torch.testing.assert_close(train(copy.deepcopy(model), "npu"), train(model, "cpu"))
+    torch.testing.assert_close(
+        state_after_training(copy.deepcopy(model), "npu"), state_after_training(model, "cpu")
+    )
 
 
 @on_one_npu

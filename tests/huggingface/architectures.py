@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import peft
 import torch
 import transformers as hf
+from training import train, trainable
 
 VOCAB = 67
 BLOCKS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -134,14 +135,14 @@ def with_lora(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], **options))
 
 
-def train(model, architecture, ranks, steps=2):
+def fine_tune(model, architecture, ranks, steps=2):
     """SGD on the mean loss of the batches of `ranks`."""
-    optimizer = torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=0.05)
-    for step in range(steps):
+
+    def backward(model, step):
         for rank in ranks:
             (model(**architecture.batch(10 * step + rank)).loss / len(ranks)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+
+    train(model, torch.optim.SGD(trainable(model), lr=0.05), range(steps), backward)
 
 
 def assert_same_tensors(model, reference, **tolerance):

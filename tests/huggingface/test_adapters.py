@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from architectures import ARCHITECTURES, CLASSIFIER, LLAMA, train, with_lora
+from architectures import ARCHITECTURES, CLASSIFIER, LLAMA, fine_tune, with_lora
 from ranks import run_ranks
 
 from hsdp_runtime import HSDPError, full_state_dict, hsdp, load_pretrained, save_pretrained
@@ -36,7 +36,7 @@ def test_load_train_and_export(name, tmp_path):
         if name != "prompt":  # a new adapter changes nothing
             torch.testing.assert_close(model(**batch).logits, original(**batch).logits)
         start = full_state_dict(model)
-        train(model, LLAMA, [dist.get_rank()])
+        fine_tune(model, LLAMA, [dist.get_rank()])
         save_pretrained(model, out)
         if name != "prompt":
             again = build()
@@ -48,7 +48,7 @@ def test_load_train_and_export(name, tmp_path):
     reference = peft.get_peft_model(LLAMA.kind.from_pretrained(base), CONFIGS[name]()).eval()
     reference.load_state_dict(start)
     before = reference(**batch).logits
-    train(reference, LLAMA, [0, 1])
+    fine_tune(reference, LLAMA, [0, 1])
     after = reference(**batch).logits
     assert not torch.allclose(before, after, atol=1e-5)
     exported = peft.PeftModel.from_pretrained(LLAMA.kind.from_pretrained(base), out)
@@ -70,14 +70,14 @@ def test_lora_on_fused_experts(recompute, tmp_path):
         model = hsdp(adapt(mixtral.build("meta")), activation_checkpoint=recompute)
         load_pretrained(model, tmp_path)
         start = full_state_dict(model)
-        train(model, mixtral, [dist.get_rank()])
+        fine_tune(model, mixtral, [dist.get_rank()])
         return start, full_state_dict(model)
 
     start, end = run_ranks(on_rank)[0]
     assert any(value.any() for key, value in end.items() if "experts" in key and "lora_B" in key)
     reference = adapt(mixtral.build())
     reference.load_state_dict(start)
-    train(reference, mixtral, [0, 1])
+    fine_tune(reference, mixtral, [0, 1])
     torch.testing.assert_close(end, reference.state_dict())
 
 
@@ -99,7 +99,7 @@ def test_weights_trained_beside_an_adapter_are_exported(name, tmp_path):
         for key, param in model.named_parameters():
             if any(part in key for part in ("norm", "layers.0.mlp", "q_proj", "embed_tokens")):
                 param.requires_grad_()
-        train(hsdp(model), LLAMA, [dist.get_rank()])
+        fine_tune(hsdp(model), LLAMA, [dist.get_rank()])
         save_pretrained(model, out)
         logits = model(**batch).logits
         if name == "lora":

@@ -3,13 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from architectures import ARCHITECTURES, assert_same_tensors, train
+from architectures import ARCHITECTURES, assert_same_tensors, fine_tune
 from ranks import run_ranks
 from safetensors.torch import load_file
+from training import EXACT
 
 from hsdp_runtime import full_state_dict, hsdp, init_weights, load_pretrained, save_pretrained
-
-EXACT = {"rtol": 0, "atol": 0}
 
 
 def saved_keys(folder):
@@ -28,11 +27,11 @@ def test_load_train_and_export(name, tmp_path):
         torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()), **EXACT)
         batch = architecture.batch(99)
         torch.testing.assert_close(model(**batch).loss, reference(**batch).loss)
-        train(model, architecture, [dist.get_rank()])
+        fine_tune(model, architecture, [dist.get_rank()])
         save_pretrained(model, tmp_path / "out")
 
     run_ranks(on_rank)
-    train(reference, architecture, [0, 1])
+    fine_tune(reference, architecture, [0, 1])
     exported, report = architecture.kind.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())
     assert_same_tensors(exported, reference)

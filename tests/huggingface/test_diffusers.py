@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import run_ranks
 from safetensors.torch import load_file, save_file
+from training import train, trainable
 
 from hsdp_runtime import HSDPError, full_state_dict, hsdp, load_pretrained, save_pretrained
 
@@ -53,14 +54,13 @@ def on_meta(name):
         return MODELS[name][0](**MODELS[name][1])
 
 
-def train(model, name, ranks):
-    optimizer = torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=0.1)
-    for step in range(2):
+def fine_tune(model, name, ranks):
+    def backward(model, step):
         for rank in ranks:
             torch.manual_seed(10 * step + rank)
             (model(**MODELS[name][2]()).sample.square().mean() / len(ranks)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+
+    train(model, torch.optim.SGD(trainable(model), lr=0.1), range(2), backward)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -71,11 +71,11 @@ def test_trains_and_exports_over_the_earlier_weights(tmp_path, name):
     def on_rank():
         model = hsdp(on_meta(name))
         load_pretrained(model, tmp_path)
-        train(model, name, [dist.get_rank()])
+        fine_tune(model, name, [dist.get_rank()])
         save_pretrained(model, tmp_path)
 
     run_ranks(on_rank)
-    train(reference, name, [0, 1])
+    fine_tune(reference, name, [0, 1])
     assert {path.name for path in tmp_path.iterdir()} == {
         "config.json",
         "diffusion_pytorch_model.safetensors",
@@ -107,7 +107,7 @@ def test_exports_an_adapter_as_diffusers_reads_it(tmp_path):
         model = on_meta("qwen")
         model.add_adapter(peft.LoraConfig(r=3, lora_alpha=6, target_modules=["to_q", "to_v"]))
         load_pretrained(hsdp(model), tmp_path / "base")
-        train(model, "qwen", [dist.get_rank()])
+        fine_tune(model, "qwen", [dist.get_rank()])
         model.proj_out.bias.requires_grad_(True)
         with pytest.raises(HSDPError, match=r"'proj_out\.bias' is trained"):
             save_pretrained(model, tmp_path / "lora")

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from architectures import ARCHITECTURES, CLASSIFIER, LLAMA, VOCAB, train, with_lora
+from architectures import ARCHITECTURES, CLASSIFIER, LLAMA, VOCAB, fine_tune, with_lora
 from ranks import run_ranks
 from safetensors.torch import load_file
 from test_adapters import CONFIGS
@@ -66,7 +66,7 @@ def test_a_sharded_job(name, tmp_path):
         model = hsdp(architecture.build("meta"), activation_checkpoint="full")
         load_pretrained(model, tmp_path / "base")
         model.generation_config.max_new_tokens = 5
-        train(model, architecture, [dist.get_rank()], steps=1)
+        fine_tune(model, architecture, [dist.get_rank()], steps=1)
         save_both(tmp_path, model)
 
     run_ranks(on_rank, 3)
@@ -123,7 +123,7 @@ def test_adapters_from_a_checkpoint_without_their_base(name, tmp_path):
     if name == "two_adapters":
         model.add_adapter("other", CONFIGS["lora"]())
     next(param for key, param in model.named_parameters() if "layers.0.mlp.up_proj" in key).requires_grad_()
-    train(model, LLAMA, [0], steps=1)
+    fine_tune(model, LLAMA, [0], steps=1)
     save_both(tmp_path, model, trainable_only=True)
     assert_exports_alike(tmp_path)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from architectures import ARCHITECTURES, LLAMA, TEXT, Architecture, train, with_lora
+from architectures import ARCHITECTURES, LLAMA, TEXT, Architecture, fine_tune, with_lora
 from ranks import run_ranks
 from test_pretrained import loaded, rewrite
 
@@ -70,12 +70,12 @@ def test_a_head_that_the_file_keeps_apart_is_untied(tmp_path, name, rows, option
     def on_rank():
         model = hsdp(architecture.build("meta"), **options).eval()
         load_pretrained(model, tmp_path / "in")
-        train(model, architecture, [dist.get_rank()])
+        fine_tune(model, architecture, [dist.get_rank()])
         save_pretrained(model, tmp_path / "out")
         return full_state_dict(model), loaded(architecture.build("meta"), tmp_path / "out")
 
     trained, again = run_ranks(on_rank)[0]
-    train(reference, architecture, [0, 1])
+    fine_tune(reference, architecture, [0, 1])
     torch.testing.assert_close(trained, reference.state_dict())
     torch.testing.assert_close(again, trained, rtol=0, atol=0)
 

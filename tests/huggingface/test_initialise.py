@@ -26,7 +26,7 @@ class Table(nn.Module):
         return x * self.angles
 
 
-class Net(nn.Module):
+class AssortedLayers(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed = nn.Embedding(7, 6, padding_idx=6)
@@ -42,7 +42,7 @@ class Net(nn.Module):
         return self.head(self.norm(self.rnn(x)[0]))
 
 
-def blank(kind=Net):
+def blank(kind=AssortedLayers):
     with torch.device("meta"):
         return kind()
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 from accelerate import Accelerator, DistributedType
-from architectures import ARCHITECTURES, CLASSIFIER, LLAMA, train, with_lora
+from architectures import ARCHITECTURES, CLASSIFIER, LLAMA, fine_tune, with_lora
 from ranks import on_ranks
 from safetensors.torch import load_file, save_file
 from test_accelerate import make as make_accelerator
@@ -277,7 +277,7 @@ def test_of_adapters(tmp_path):
     def with_encoder():
         return hsdp(peft.get_peft_model(llama(), ADAPTERS["encoder"]()).eval())
 
-    train(model := with_encoder(), LLAMA, [dist.get_rank()], steps=1)
+    fine_tune(model := with_encoder(), LLAMA, [dist.get_rank()], steps=1)
     save_pretrained(model, tmp_path / "prompt")
     with refused(r"use save\(\) and load\(\).*PeftModel\.from_pretrained"):
         load_pretrained(again := with_encoder(), tmp_path / "prompt")
@@ -293,7 +293,7 @@ def test_of_saving_pissa_as_lora(tmp_path):
     plain, model = (with_lora(llama(), init_lora_weights="pissa") for _ in range(2))
     plain.peft_config["default"].init_lora_weights = True
     on_first_rank(plain.save_pretrained, tmp_path / "start")
-    train(hsdp(model), LLAMA, [dist.get_rank()])
+    fine_tune(hsdp(model), LLAMA, [dist.get_rank()])
     with refused(r"Call hsdp_runtime\.save_pretrained\(model, folder\) on all ranks"):
         model.save_pretrained(tmp_path / "lora", **conversion)
     with refused("no option 'variant'.*It takes group.*path_initial_model"):
@@ -301,7 +301,7 @@ def test_of_saving_pissa_as_lora(tmp_path):
     save_pretrained(model, tmp_path / "lora", **conversion)
     assert tensors_in(tmp_path / "lora") and model.training
     assert_same_logits(peft.PeftModel.from_pretrained(llama(), tmp_path / "lora"), model)
-    train(model, LLAMA, [dist.get_rank()])
+    fine_tune(model, LLAMA, [dist.get_rank()])
     for _ in range(2):
-        train(plain, LLAMA, [0, 1])
+        fine_tune(plain, LLAMA, [0, 1])
     assert_close(weights(model), weights(plain))

@@ -87,7 +87,7 @@ def test_a_rank_with_no_targets_adds_nothing():
 @pytest.mark.slow
 @on_ranks(2, backend_timeout=30)
 def test_with_the_other_options():
-    def train(t, joined=False, tied=False, **options):
+    def loop(t, joined=False, tied=False, **options):
         model = build(tie_word_embeddings=tied, use_cache=False, attn_implementation="eager")
         model = t.shard(model, chunk_loss=True, **{"units": with_own_head(model)} | options)
 
@@ -100,11 +100,11 @@ def test_with_the_other_options():
         return t.fit(model, backward, steps=2)
 
     mesh = make_mesh()
-    compare(train, mesh, atol=1e-5)
-    compare(partial(train, joined=True, tied=True), mesh, atol=1e-5)
+    compare(loop, mesh, atol=1e-5)
+    compare(partial(loop, joined=True, tied=True), mesh, atol=1e-5)
     for options in ({"activation_checkpoint": "full"}, {"activation_checkpoint": "selective"}, {"units": ()}):
-        compare(partial(train, **options), mesh, [3], atol=1e-5)
-    compare(train, make_mesh(2, 1), [3], atol=1e-5, shard_over_replicas=True)
+        compare(partial(loop, **options), mesh, [3], atol=1e-5)
+    compare(loop, make_mesh(2, 1), [3], atol=1e-5, shard_over_replicas=True)
 
 
 @on_ranks(2, backend_timeout=60, device="npu")

@@ -4,6 +4,7 @@ import copy
 
 import torch
 import torch.distributed as dist
+import training
 from ranks import rank_device
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -58,15 +59,10 @@ def backward(model, step):
 
 
 def train(model, optimizer, steps=range(5)):
-    for step in steps:
-        backward(model, step)
-        optimizer.step()
-        optimizer.zero_grad()
+    training.train(model, optimizer, steps, backward)
 
 
-def whole(tensor):
-    tensor = tensor.to(rank_device())  # an offloaded shard cannot be gathered from the host
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+whole, EXACT = training.full, training.EXACT
 
 
 def local(tensor):
@@ -74,14 +70,10 @@ def local(tensor):
 
 
 def assert_same_weights(model, reference, **tolerance):
-    weights = [{name: whole(param) for name, param in each.named_parameters()} for each in (model, reference)]
-    torch.testing.assert_close(*weights, **tolerance)
+    torch.testing.assert_close(training.weights(model), training.weights(reference), **tolerance)
 
 
 def local_state(optimizer):
     """A copy of this rank's part of the state."""
     states = optimizer.state_dict()["state"]
     return {(index, key): local(value).clone() for index in states for key, value in states[index].items()}
-
-
-EXACT = {"rtol": 0, "atol": 0}

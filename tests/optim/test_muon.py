@@ -12,13 +12,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.flop_counter import FlopCounterMode
-from training import compare, data, full, loss_of, make_mesh, weights
+from training import EXACT, compare, full, make_mesh, plain_backward, train, weights
 from virtual_npu.timeline import watch
 
 from hsdp_runtime import build_optimizer, hsdp, load, save
 from hsdp_runtime.optim import owners
 
-EXACT = {"rtol": 0, "atol": 0}
 #: Tall, wide, uneven, with fewer rows than ranks, and one that dwarfs the rest.
 SHAPES = [(8, 12), (12, 8), (7, 5), (1, 6), (3, 40), (2, 1), (33, 21), (8, 12)]
 
@@ -174,22 +173,17 @@ def muon_and_sgd(model, sharded):
     return [muon, optim.SGD(params[1], lr=0.05)]
 
 
-def train(t, model, optimizers, steps):
-    for step in steps:
-        loss_of(model(data(step))).backward()
-        t.average(model)
-        t.clip(model, 0.1)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    return weights(model)
-
-
 @pytest.mark.parametrize(("shape", "recompute"), [((2,), "off"), slow((2, 2), "selective")], ids=str)
 def test_training_with_clipping_at_every_level(shape, recompute):
     def loop(t):
+        def backward(model, step):
+            plain_backward(model, step)
+            t.average(model)
+            t.clip(model, 0.1)
+
         model = t.net()
-        return train(t, model, muon_and_sgd(model, t.sharded), range(3))
+        train(model, muon_and_sgd(model, t.sharded), range(3), backward)
+        return weights(model)
 
     # Muon orthogonalises in bf16, which can magnify the last bit of a gradient.
     run_ranks(

@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from optim_support import EXACT, Net, assert_same_weights, batch, local_state, whole
+from optim_support import Net, assert_same_weights, batch, local_state
 from ranks import on_ranks, run_ranks
 from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
+from training import EXACT, full
 
 from hsdp_runtime import HSDPError, OptimizerSwapConfig, build_optimizer, hsdp, load, save
 
@@ -122,7 +123,7 @@ def test_a_step_allocates_little_and_never_waits_for_the_device():
         assert temporaries < share * sum(param.nbytes for param in params)
 
 
-def train(model, optimizer, steps, device="npu"):
+def fused_updates_in_training(model, optimizer, steps, device="npu"):
     """On the host, this is the unsharded reference: it takes the batches of all ranks."""
     ranks = [None] if device == "npu" else range(dist.get_world_size())
     for step in steps:
@@ -143,22 +144,22 @@ def test_sharded_training_with_swap_offload_main_parameters_and_a_checkpoint(tmp
     def check():
         torch.manual_seed(0)
         plain = Net()
-        train(plain, optim.AdamW(plain.parameters()), range(4), "cpu")
+        fused_updates_in_training(plain, optim.AdamW(plain.parameters()), range(4), "cpu")
         for offload in (False, True):
             model, optimizer = build(cpu_offload=offload)
-            assert train(model, optimizer, range(4))
+            assert fused_updates_in_training(model, optimizer, range(4))
             with model.unsharded():
                 assert_same_weights(model, plain, check_device=False)
 
         for options in ({}, {"dtype": torch.bfloat16, "fp32_main_params": True}):
             model, optimizer = build(**options)
-            train(model, optimizer, range(2))
+            fused_updates_in_training(model, optimizer, range(2))
             save(tmp_path, model, optimizer)
-            assert train(model, optimizer, range(2, 4))
+            assert fused_updates_in_training(model, optimizer, range(2, 4))
             for packed in (True, False):
                 resumed, swapped = build(swap=OptimizerSwapConfig(True, 3, 0, packed_swap=packed), **options)
                 load(tmp_path, resumed, swapped)
-                assert train(resumed, swapped, range(2, 4))
+                assert fused_updates_in_training(resumed, swapped, range(2, 4))
                 assert_same_weights(resumed, model, **EXACT)
                 states = local_state(swapped), local_state(optimizer)
                 torch.testing.assert_close(*states, check_device=False, **EXACT)
@@ -182,8 +183,8 @@ def test_offloaded_shards_are_fused_where_that_gives_the_default_kernels_result(
             torch.manual_seed(0)
             model = hsdp(Net().to(dtype), cpu_offload=True)
             optimizer = build_optimizer(model, optimizer_class, **options, **choice)
-            assert bool(train(model, optimizer, range(3))) == (is_fused and not choice)
-            results.append((local_state(optimizer), [*map(whole, model.parameters())]))
+            assert bool(fused_updates_in_training(model, optimizer, range(3))) == (is_fused and not choice)
+            results.append((local_state(optimizer), [*map(full, model.parameters())]))
         torch.testing.assert_close(*results)
 
 
@@ -202,8 +203,8 @@ def test_grad_scaler_unscales_and_skips_around_the_fused_kernel():
         assert bool(updates.count) == (step != 1)
         scaler.update()
         optimizer.zero_grad()
-    train(plain, optim.AdamW(plain.parameters(), eps=1e-3), (0, 2), "cpu")
-    torch.testing.assert_close([whole(param).cpu() for param in model.parameters()], list(plain.parameters()))
+    fused_updates_in_training(plain, optim.AdamW(plain.parameters(), eps=1e-3), (0, 2), "cpu")
+    torch.testing.assert_close([full(param).cpu() for param in model.parameters()], list(plain.parameters()))
 
 
 @on_ranks(2)

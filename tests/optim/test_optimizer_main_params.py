@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.distributed as dist
-from optim_support import Net, backward, batch, local, sharded, train, whole
+from optim_support import Net, backward, batch, local, sharded, train
 from ranks import on_ranks
 from torch import nn, optim
+from training import full
 
 from hsdp_runtime import HSDPError, build_optimizer, clip_grad_norm_, hsdp
 from hsdp_runtime.compat import optimizers as compat
@@ -37,8 +38,8 @@ def test_small_updates_add_up():
             optimizer.step()
             optimizer.zero_grad()
         expected = torch.full((3, 1), 0.98 if dtype == torch.bfloat16 else 0.9995)
-        torch.testing.assert_close(whole(model.weight.main_param), expected)
-        assert torch.equal(whole(model.weight), expected.to(dtype))
+        torch.testing.assert_close(full(model.weight.main_param), expected)
+        assert torch.equal(full(model.weight), expected.to(dtype))
 
 
 @on_ranks(2)
@@ -53,7 +54,7 @@ def test_gradients_are_reduced_and_accumulated_in_fp32(either_torch):
             model(torch.full((1,), value if dist.get_rank() else 1.0).bfloat16()).sum().backward()
         model(torch.ones(1).bfloat16()).sum().backward()
         expected = 130.5 if level else [3, 258][dist.get_rank()]  # 130.5 and 257 are not bf16 numbers
-        assert whole(model.weight.grad).flatten().tolist() == [expected] * 3
+        assert full(model.weight.grad).flatten().tolist() == [expected] * 3
         assert model.weight.grad.dtype == torch.float32
         assert not level or model.weight.main_grad is model.weight.grad
 
@@ -64,7 +65,7 @@ def test_clipping_sees_main_gradients_and_zero_grad_clears_them(either_torch):
     optimizer = build_optimizer(model, optim.AdamW, fp32_main_params=True)
 
     def norm():
-        grads = [whole(p.main_grad).flatten() for p in model.parameters() if p.main_grad is not None]
+        grads = [full(p.main_grad).flatten() for p in model.parameters() if p.main_grad is not None]
         return torch.cat([*grads, torch.zeros(1)]).norm()
 
     for owner in (model, optimizer):
@@ -92,7 +93,7 @@ def test_a_loss_term_on_the_shards_joins_the_main_gradient(either_torch):
     for expected in (3, 6):
         (model(torch.ones(1).bfloat16()).sum() + model.weight.square().sum().full_tensor()).backward()
         assert model.weight.main_grad.dtype == torch.float32
-        assert whole(model.weight.main_grad).flatten().tolist() == [expected] * 3
+        assert full(model.weight.main_grad).flatten().tolist() == [expected] * 3
 
 
 @on_ranks(2)
@@ -119,7 +120,7 @@ def test_edited_weights_win_over_the_main_copy():
             edit(model)
         optimizer.param_groups[0]["lr"] = 0.0
         train(model, optimizer, [1])
-        assert whole(model.first.bias).tolist() == whole(model.first.bias.main_param).tolist() == [3] * 7
+        assert full(model.first.bias).tolist() == full(model.first.bias.main_param).tolist() == [3] * 7
         assert torch.equal(local(model.last.bias.main_param), untouched)
 
 
@@ -131,9 +132,9 @@ def test_a_frozen_parameter_gets_its_copy_when_it_thaws():
         optimizer = build_optimizer(model, optimizer_class, fp32_main_params=True, foreach=True)
         train(model, optimizer, [0])
         assert not hasattr(weight, "main_param")
-        before = whole(weight.requires_grad_(True)).float()
+        before = full(weight.requires_grad_(True)).float()
         train(model, optimizer, [1, 2])
-        assert weight.main_param.dtype == torch.float32 and not torch.equal(whole(weight.main_param), before)
+        assert weight.main_param.dtype == torch.float32 and not torch.equal(full(weight.main_param), before)
 
 
 @on_ranks(2)
@@ -162,9 +163,9 @@ def test_an_overflow_in_one_shard_makes_all_ranks_skip(dtype, sharding, options)
         model = sharded(dtype, **sharding)
         optimizer = build_optimizer(model, optim.SGD, lr=0.1, momentum=0.5, **options)
         scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
-        start = whole(model.first.bias).float()
+        start = full(model.first.bias).float()
         backward(model, 0)
-        gradient = whole(model.first.bias.grad)
+        gradient = full(model.first.bias.grad)
         for overflow in (True, False):
             optimizer.zero_grad()
             scaler.scale(model(batch(0))).backward()
@@ -175,7 +176,7 @@ def test_an_overflow_in_one_shard_makes_all_ranks_skip(dtype, sharding, options)
             scaler.step(optimizer)
             scaler.update()
             assert scaler.get_scale() == 32 and bool(optimizer.state) != overflow
-            moved = start - whole(getattr(model.first.bias, "main_param", model.first.bias))
+            moved = start - full(getattr(model.first.bias, "main_param", model.first.bias))
             torch.testing.assert_close(moved, gradient * (0 if overflow else 0.1), atol=1e-5, rtol=1e-2)
 
 

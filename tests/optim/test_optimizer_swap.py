@@ -8,10 +8,11 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
-from optim_support import EXACT, assert_same_weights, backward, batch, local, local_state, pair, train, whole
+from optim_support import assert_same_weights, backward, batch, local, local_state, pair, train
 from ranks import on_ranks, rank_device, run_ranks
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
+from training import EXACT, full
 from virtual_npu.timeline import pinned_bytes, watch
 from virtual_npu.watching import Race
 
@@ -300,7 +301,7 @@ def test_swap_and_main_parameters_are_sharded_over_replicas(device, tmp_path):
 
     def whole_state(optimizer):
         states = optimizer.state_dict()["state"]
-        return {(index, key): whole(value) for index in states for key, value in states[index].items()}
+        return {(index, key): full(value) for index in states for key, value in states[index].items()}
 
     def check():
         usual, spread, resumed = make(), make(shard_over_replicas=True), make(shard_over_replicas=True)

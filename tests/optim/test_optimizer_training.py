@@ -5,11 +5,12 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from optim_support import EXACT, assert_same_weights, batch, local_state, pair, train, whole
+from optim_support import assert_same_weights, batch, local_state, pair, train
 from ranks import on_ranks, run_ranks
 from torch import optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
+from training import EXACT, full
 
 from hsdp_runtime import OptimizerSwapConfig, build_optimizer
 from hsdp_runtime.optim.elementwise import ELEMENTWISE
@@ -64,10 +65,10 @@ def test_every_option_matches_unsharded_training(name, world):
                     params, optimizer_class, fp32_main_params=dtype != torch.float32, swap=swap, **options
                 )
                 train(model, optimizer)
-                results.append((local_state(optimizer), [whole(param) for param in params]))
+                results.append((local_state(optimizer), [full(param) for param in params]))
                 torch.testing.assert_close(results[-1], results[0], **EXACT)
             expected = train_with_fp32_copies(plain, optimizer_class, options)
-            mains = [whole(getattr(param, "main_param", param)) for param in params]
+            mains = [full(getattr(param, "main_param", param)) for param in params]
             torch.testing.assert_close(mains, expected, **tolerance)
             torch.testing.assert_close(results[0][1], [main.to(dtype) for main in mains], **EXACT)
 
@@ -88,7 +89,7 @@ def test_each_elementwise_optimizer_matches_and_shows_dtensor_state():
         assert_same_weights(model, plain)
         for param, twin in zip(model.parameters(), plain.parameters(), strict=True):
             state = optimizer.state[param]
-            torch.testing.assert_close({key: whole(state[key]) for key in state}, reference.state[twin])
+            torch.testing.assert_close({key: full(state[key]) for key in state}, reference.state[twin])
             for key in state.keys() - {"step", "mu_product", "eta", "mu"}:
                 assert isinstance(state[key], DTensor) and state[key].placements == param.placements
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from ranks import rank_device, run_ranks
 from torch import nn
-from training import compare, make_mesh, weights
+from training import compare, make_mesh, train, weights
 
 from hsdp_runtime import build_optimizer, hsdp, load, save
 
@@ -50,23 +50,24 @@ def build(name, mesh=None, dtype=torch.float32, **options):
     return model, make(model.parameters(), **OPTIMIZERS[name])
 
 
-def train(model, optimizer, steps):
-    """The gradients are given, since these optimizers would magnify their last bits."""
-    for step in steps:
-        generator = torch.Generator().manual_seed(step)
-        for param in model.parameters():
-            param.grad = (torch.randn(param.shape, generator=generator) + 0.5).to(param.device)
-        optimizer.step()
-        optimizer.zero_grad()
+def give_gradients(model, step):
+    """They are not computed, since these optimizers would magnify their last bits."""
+    generator = torch.Generator().manual_seed(step)
+    for param in model.parameters():
+        param.grad = (torch.randn(param.shape, generator=generator) + 0.5).to(param.device)
+
+
+def weights_after(model, optimizer, steps):
+    train(model, optimizer, steps, give_gradients)
     return weights(model)
 
 
 def assert_resumes_to_the_unsharded_weights(name, first, second, folder, **options):
-    expected = train(*build(name), range(4))
-    train(*(before := build(name, first, **options)), range(2))
+    expected = weights_after(*build(name), range(4))
+    train(*(before := build(name, first, **options)), range(2), give_gradients)
     save(folder, *before)
     load(folder, *(after := build(name, second, **options)))
-    torch.testing.assert_close(train(*after, range(2, 4)), expected)
+    torch.testing.assert_close(weights_after(*after, range(2, 4)), expected)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -94,9 +95,9 @@ def test_on_a_device(name, tmp_path):
 )
 def test_with_main_parameters(name):
     def check():
-        expected = train(*build(name), range(3))
+        expected = weights_after(*build(name), range(3))
         model, optimizer = build(name, make_mesh(), torch.bfloat16, fp32_main_params=True)
-        train(model, optimizer, range(3))
+        train(model, optimizer, range(3), give_gradients)
         found = {key: param.main_param.full_tensor() for key, param in model.named_parameters()}
         torch.testing.assert_close(found, expected)
 
@@ -118,7 +119,7 @@ def test_training_at_every_level(name):
 def test_8_bit_state_is_sharded():
     def check():
         model, optimizer = build("bitsandbytes.optim.AdamW8bit", make_mesh())
-        train(model, optimizer, range(1))
+        train(model, optimizer, range(1), give_gradients)
         for key in ("state1", "state2"):
             state = optimizer.state[model[0]][key].to_local()
             assert (state.dtype, state.shape) == (torch.uint8, model[0].to_local().shape)

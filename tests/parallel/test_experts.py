@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing import assert_close
-from training import Trainer, compare, data, full, gradients, loss_of, make_mesh, sgd, weights
+from training import Trainer, compare, data, full, gradients, loss_of, make_mesh, sgd, train, weights
 
 import hsdp_runtime
 from hsdp_runtime import (
@@ -41,42 +41,42 @@ def parallel(model, *shape, level=3, **options):
     return hsdp(model, make_mesh(), level, param_meshes={"*.experts": spread(model, *shape)}, **options)
 
 
-def train(t, shape, **sizes):
-    """Accumulates, clips and steps."""
+def clipped_accumulation(t, shape, **sizes):
+    def backward(model, step):
+        t.accumulate(model, step)
+        return gradients(model), t.clip(model, 0.1)
+
     model = shard(t, mixture_net(**sizes), *shape)
-    optimizer, seen = sgd(model), []
-    for step in range(2):
-        with t.no_sync(model):
-            loss_of(model(data(step))).backward()
-        loss_of(model(data(step + 9))).backward()
-        t.average(model)
-        seen += [gradients(model), t.clip(model, 0.1)]
-        optimizer.step()
-        optimizer.zero_grad()
-    assert seen[1] > 0.1
+    seen = train(model, sgd(model), range(2), backward)
+    assert seen[0][1] > 0.1
     return seen, weights(model)
 
 
 @on_ranks(4)
 def test_expert_parallelism_matches_the_unsharded_model():
-    compare(partial(train, shape=(2, 2)), make_mesh())
-    compare(partial(train, shape=(2, 2), count=2), make_mesh(2, 2), [3], activation_checkpoint="full")
+    compare(partial(clipped_accumulation, shape=(2, 2)), make_mesh())
+    compare(
+        partial(clipped_accumulation, shape=(2, 2), count=2),
+        make_mesh(2, 2),
+        [3],
+        activation_checkpoint="full",
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 4), (4, 1), (2, 1, 2), (2, 2)])
 @on_ranks(4)
 def test_every_expert_mesh_at_every_level(shape):
-    compare(partial(train, shape=shape), make_mesh(2, 2), activation_checkpoint="full")
-    compare(partial(train, shape=shape), make_mesh(), [3], activation_checkpoint="selective")
+    compare(partial(clipped_accumulation, shape=shape), make_mesh(2, 2), activation_checkpoint="full")
+    compare(partial(clipped_accumulation, shape=shape), make_mesh(), [3], activation_checkpoint="selective")
 
 
 @pytest.mark.slow
 @on_ranks(4, device="npu")
 def test_experts_on_a_device():
-    compare(partial(train, shape=(2, 2)), make_mesh())
-    compare(partial(train, shape=(2, 2), count=2), make_mesh(), [3], cpu_offload=True)
-    compare(partial(train, shape=(), count=2, hidden=7), make_mesh(), [3])
+    compare(partial(clipped_accumulation, shape=(2, 2)), make_mesh())
+    compare(partial(clipped_accumulation, shape=(2, 2), count=2), make_mesh(), [3], cpu_offload=True)
+    compare(partial(clipped_accumulation, shape=(), count=2, hidden=7), make_mesh(), [3])
 
 
 @on_ranks(4)
@@ -297,7 +297,7 @@ def test_few_experts_are_sharded_along_another_dimension(count, hidden):
     experts = hsdp(mixture_net(count, hidden)).layers[0].experts
     assert (experts.up.placements, experts.down.placements) == ((Shard(2),), (Shard(1),))
     assert experts.up.to_local().shape == (count, 5, 2 if dist.get_rank() < 3 else hidden - 6)
-    compare(partial(train, shape=(), count=count, hidden=hidden), make_mesh(), [1, 3])
+    compare(partial(clipped_accumulation, shape=(), count=count, hidden=hidden), make_mesh(), [1, 3])
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.testing import assert_close
+from training import full, train, weights
 
 from hsdp_runtime import HSDPError, build_optimizer, clip_grad_norm_, hsdp, load, save
 
@@ -33,7 +34,7 @@ class Block(nn.Module):
         return x + self.down(self.up(self.norm(x)).tanh())
 
 
-class Net(nn.Module):
+class LanguageModel(nn.Module):
     def __init__(self, hidden):
         super().__init__()
         self.embed = nn.Embedding(WORDS, WIDTH)
@@ -65,7 +66,7 @@ def sequence_plan():
 
 def net(seed=0, hidden=8):
     torch.manual_seed(seed)
-    return Net(hidden)
+    return LanguageModel(hidden)
 
 
 def parallel(model, plan, shape=(2, 2), **options):
@@ -85,28 +86,20 @@ def batch(step, tp=None):
     return tokens if tp is None else tokens.chunk(dist.get_world_size() // tp)[dist.get_rank() // tp]
 
 
-def train(model, optimizer, steps, tp=None):
-    clip, norms = clip_grad_norm_ if tp else nn.utils.clip_grad_norm_, []
-    for step in steps:
+def clipped_steps(model, optimizer, steps, tp=None):
+    """Returns the norms of the gradients."""
+
+    def backward(model, step):
         model(batch(step, tp)).backward()
-        norms.append(clip(model.parameters(), 0.1))
-        optimizer.step()
-        optimizer.zero_grad()
-    return norms
+        return (clip_grad_norm_ if tp else nn.utils.clip_grad_norm_)(model.parameters(), 0.1)
 
-
-def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def weights(model):
-    return {name: whole(param) for name, param in model.named_parameters()}
+    return train(model, optimizer, steps, backward)
 
 
 def check_training(plan, make_optimizer=adam, **options):
     reference, model = net(), parallel(net(), plan, **options)
-    norms = train(model, make_optimizer(model), range(2), 2)
-    assert_close(norms, train(reference, adam(reference), range(2)))
+    norms = clipped_steps(model, make_optimizer(model), range(2), 2)
+    assert_close(norms, clipped_steps(reference, adam(reference), range(2)))
     assert min(norms) > 0.1
     assert_close(weights(model), weights(reference))
 
@@ -132,7 +125,7 @@ def test_uneven_and_empty_shards(tmp_path):
             assert torch.__version__ < "2.13" and f"'blocks.0.up.weight' has {hidden} rows" in str(error)
             continue
         model.load_state_dict(expected.state_dict())
-        assert_close(train(model, adam(model), [0], 2), train(expected, adam(expected), [0]))
+        assert_close(clipped_steps(model, adam(model), [0], 2), clipped_steps(expected, adam(expected), [0]))
         assert_close(weights(model), weights(expected))
         save(tmp_path, model)
         load(tmp_path, plain := net(2, hidden))
@@ -142,8 +135,8 @@ def test_uneven_and_empty_shards(tmp_path):
 @on_ranks(8)
 def test_a_mesh_that_replicates_too(tmp_path):
     reference, model = net(), parallel(net(), mlp_plan, (2, 2, 2))
-    norms = train(model, adam(model), [0], 2)
-    assert_close(norms, train(reference, adam(reference), [0]))
+    norms = clipped_steps(model, adam(model), [0], 2)
+    assert_close(norms, clipped_steps(reference, adam(reference), [0]))
     save(tmp_path, model)
     load(tmp_path, plain := net(1))
     assert_close(weights(plain), weights(reference))
@@ -158,12 +151,12 @@ def test_accumulation_and_whole_weights():
     (reference(batch(0)) + reference(batch(1))).backward()
     for param, expected in zip(model.parameters(), reference.parameters(), strict=True):
         assert param.grad.placements == param.placements
-        assert_close(whole(param.grad), expected.grad)
+        assert_close(full(param.grad), expected.grad)
 
     with model.unsharded():
         weight = model.blocks[0].up.weight
         assert weight.placements == (Shard(0),)
-        assert_close(whole(weight), reference.blocks[0].up.weight)
+        assert_close(full(weight), reference.blocks[0].up.weight)
 
 
 @on_ranks(4)
@@ -172,7 +165,7 @@ def test_mixed_precision():
     half(batch(0, 2)).backward()
     reference(batch(0)).backward()
     for param, expected in zip(half.parameters(), reference.parameters(), strict=True):
-        assert_close(whole(param.grad), expected.grad, atol=0.01, rtol=0)
+        assert_close(full(param.grad), expected.grad, atol=0.01, rtol=0)
 
 
 @on_ranks(4)
@@ -187,7 +180,7 @@ def test_a_dtensor_input_gets_its_gradient():
     ).requires_grad_()
     block(x).full_tensor().square().sum().backward()
     reference(plain).square().sum().backward()
-    assert_close(whole(x.grad), plain.grad)
+    assert_close(full(x.grad), plain.grad)
 
 
 @on_ranks(4)
@@ -197,13 +190,13 @@ def test_resuming_is_bit_for_bit(tmp_path):
         return model, build_optimizer(model, torch.optim.AdamW, fp32_main_params=True, swap=True)
 
     first = start(net())
-    train(*first, [0], 2)
+    clipped_steps(*first, [0], 2)
     save(tmp_path, *first)
     with torch.device("meta"):
         blank = net()
     second = start(blank)
     load(tmp_path, *second)
-    assert_close(train(*second, [1], 2), train(*first, [1], 2), rtol=0, atol=0)
+    assert_close(clipped_steps(*second, [1], 2), clipped_steps(*first, [1], 2), rtol=0, atol=0)
     assert_close(weights(second[0]), weights(first[0]), rtol=0, atol=0)
 
 
@@ -224,7 +217,7 @@ def test_a_run_moves_between_layouts(tmp_path):
         model = make_model()
         optimizer = adam(model)
         cursor = load(tmp_path, model, optimizer) if step else None
-        train(model, optimizer, [step], tp)
+        clipped_steps(model, optimizer, [step], tp)
         save(tmp_path, model, optimizer, extra=dist.get_rank() // tp)
         return cursor, weights(model)
 
@@ -239,7 +232,7 @@ def test_a_run_moves_between_layouts(tmp_path):
     # Per-rank values follow the data-parallel position, so tensor-parallel peers get the same.
     assert (without_tp, with_tp) == ((0, 1, 0, 0), (0, 0, 1, 1))
     reference = net()
-    train(reference, adam(reference), range(3))
+    clipped_steps(reference, adam(reference), range(3))
     assert_close(actual[0], weights(reference))
 
 
@@ -259,4 +252,4 @@ def test_torchs_own_clipping_sees_whole_gradients():
     model(batch(0, 2)).backward()
     norm, expected = (nn.utils.clip_grad_norm_(each.parameters(), 0.1) for each in (model, reference))
     assert norm.item() == pytest.approx(expected.item())
-    assert_close([whole(p.grad) for p in model.parameters()], [p.grad for p in reference.parameters()])
+    assert_close([full(p.grad) for p in model.parameters()], [p.grad for p in reference.parameters()])

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import Schedule1F1B
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
-from training import WIDTH, Layer, weights
+from training import WIDTH, Layer, train, weights
 
 from hsdp_runtime import clip_grad_norm_, hsdp
 from hsdp_runtime.integrations.pipelining import HSDPStage
@@ -92,14 +92,13 @@ class Pipeline:
         return getattr(self.schedule, method)(*inputs, target=target if self.stages[-1].is_last else None)
 
     def train(self, optimizers, steps, norm_type=2.0):
-        norms = []
-        for step in steps:
+        """Returns the norms of the gradients."""
+
+        def backward(_, step):
             self.run(step)
-            norms.append(clip_grad_norm_(self.params, 0.1, norm_type, group=self.across))
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-        return norms
+            return clip_grad_norm_(self.params, 0.1, norm_type, group=self.across)
+
+        return train(self, list(optimizers), steps, backward)
 
     def assert_equals(self, whole):
         actual = {name: value for module in self.modules for name, value in weights(module).items()}

@@ -54,7 +54,7 @@ def from_transformers(kind, **settings):
 
 
 def with_adapters(model, four_bit=False):
-    """As docs/quantisation.md builds it."""
+    """As docs/memory.md builds it."""
     import peft
     from transformers.quantizers import AutoHfQuantizer
 
@@ -98,7 +98,7 @@ def on_virtual_npu(
 ):
     """The peak of the third step and that step's traffic, on rank 0 of a fake group."""
 
-    def train():
+    def on_rank():
         from virtual_npu import timeline
 
         timeline.state.compute_up_to, timeline.state.capacity = 2**16, capacity  # positions and routing
@@ -124,4 +124,4 @@ def on_virtual_npu(
         traffic = sum(unit.shard_bytes for unit in units), sum(unit.replicate_bytes for unit in units)
         return torch.npu.max_memory_allocated(), traffic
 
-    return run_ranks(train, math.prod(mesh_shape), limit=600, device="npu", fake=True)[0]
+    return run_ranks(on_rank, math.prod(mesh_shape), limit=600, device="npu", fake=True)[0]

@@ -102,7 +102,7 @@ def test_swap_beside_the_runtimes_own_transfers():
 
 
 def test_ranks_agree_on_the_plan_that_the_longest_batch_needs():
-    def train():
+    def on_rank():
         plain = Decoder()
         budget = unchecked_bytes(plain) * 3 // 4
         model, _ = sharded_pair(plain, Config("auto", memory_budget=budget))
@@ -111,7 +111,7 @@ def test_ranks_agree_on_the_plan_that_the_longest_batch_needs():
         assert held(model) <= budget
         return choices(model)
 
-    short, long = run_ranks(train)
+    short, long = run_ranks(on_rank)
     assert short == long and len(set(short)) > 1
 
 

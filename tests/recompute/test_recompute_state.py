@@ -122,7 +122,7 @@ def seed():
     torch.manual_seed(0)
 
 
-def train(layers, *args):
+def gradients_after_replays(layers, *args):
     """The gradients after steps in which two graphs are alive, and one is replayed twice."""
     for _ in range(2):
         losses = []
@@ -147,7 +147,7 @@ def test_gradients_and_state_are_those_of_the_plain_layers(kind, place):
         layers = [
             checkpoint_wrapper(Scaled(take, state if place == "attribute" else None), config) for _ in "ab"
         ]
-        gradients = train(layers, *[state] * (place == "argument"))
+        gradients = gradients_after_replays(layers, *[state] * (place == "argument"))
         assert config == "off" or recomputes(layers[0])[0]
         return gradients, float(torch.as_tensor(take(state)).detach())
 
@@ -178,7 +178,14 @@ def test_counters_on_the_module_its_class_a_closure_and_a_global():
 
         seed()
         layers = [checkpoint_wrapper(Counting(4, 4), config) for _ in range(2)]
-        return train(layers), STEP, calls, Counting.total, layers[0].steps, layers[1].average
+        return (
+            gradients_after_replays(layers),
+            STEP,
+            calls,
+            Counting.total,
+            layers[0].steps,
+            layers[1].average,
+        )
 
     torch.testing.assert_close(run("full"), run("off"))
 
@@ -206,7 +213,9 @@ def test_a_skipped_operator_still_advances_its_own_generator():
 
     def run(**options):
         seed()
-        return train([checkpoint_wrapper(Scaled(take, torch.Generator().manual_seed(1)), **options)])
+        return gradients_after_replays(
+            [checkpoint_wrapper(Scaled(take, torch.Generator().manual_seed(1)), **options)]
+        )
 
     torch.testing.assert_close(run(op_policy=[torch.ops.aten.rand]), run(mode="off"))
 

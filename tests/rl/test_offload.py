@@ -33,7 +33,7 @@ def adamw(model, **options):
     return build_optimizer(model, torch.optim.AdamW, lr=0.01, **options)
 
 
-def train(model, optimizer, pause=lambda: None, steps=2):
+def train_with_pauses(model, optimizer, pause=lambda: None, steps=2):
     """It pauses at each point of a step where a loop might."""
     dtype = next(model.parameters()).dtype
     for step in range(steps):
@@ -50,7 +50,7 @@ def train(model, optimizer, pause=lambda: None, steps=2):
 def check_round_trips(make_model, make_optimizer):
     """It frees the device without the garbage collector, and changes no bit of the result."""
     model = make_model()
-    expected = {name: value.cpu() for name, value in train(model, make_optimizer(model)).items()}
+    expected = {name: value.cpu() for name, value in train_with_pauses(model, make_optimizer(model)).items()}
     del model
     gc.collect()
     before, model = allocated(), make_model()
@@ -62,7 +62,7 @@ def check_round_trips(make_model, make_optimizer):
         assert allocated() == before
         assert not host_messages(partial(reload, model, optimizer))
 
-    assert_close(train(model, optimizer, pause), expected, rtol=0, atol=0, check_device=False)
+    assert_close(train_with_pauses(model, optimizer, pause), expected, rtol=0, atol=0, check_device=False)
 
 
 def sharded(dtype=torch.float32, level=3, shape=(), **options):
@@ -150,8 +150,8 @@ def test_to_cpu_frees_the_shards_that_an_optimizer_has_seen():
         model.layers[0].expand.to("npu")  # a part of a unit
         model.to("npu")
 
-    actual, twin = train(model, optimizer, pause), sharded(torch.bfloat16)
-    expected = train(twin, build_optimizer(twin, torch.optim.SGD, lr=0.1, fp32_main_params=True))
+    actual, twin = train_with_pauses(model, optimizer, pause), sharded(torch.bfloat16)
+    expected = train_with_pauses(twin, build_optimizer(twin, torch.optim.SGD, lr=0.1, fp32_main_params=True))
     assert_close(actual, expected, rtol=0, atol=0)
 
 
@@ -219,7 +219,7 @@ def test_refusals_lose_nothing():
 def test_pinned_memory_is_reused_unless_the_program_holds_it_and_copies_are_few():
     model = hsdp(Net(Heavy), make_mesh())
     optimizer = adamw(model)
-    train(model, optimizer, steps=1)
+    train_with_pauses(model, optimizer, steps=1)
     places, sizes = set(), set()
     for _ in range(2):
         with timeline.watch() as watched:
@@ -233,7 +233,7 @@ def test_pinned_memory_is_reused_unless_the_program_holds_it_and_copies_are_few(
     held = model.state_dict()["last.weight"].to_local()
     values = held.clone()
     reload(model)
-    train(model, optimizer, partial(lambda: (offload(model), reload(model))), steps=1)
+    train_with_pauses(model, optimizer, partial(lambda: (offload(model), reload(model))), steps=1)
     assert torch.equal(held, values)
 
 
@@ -242,7 +242,7 @@ def test_pinned_memory_is_reused_unless_the_program_holds_it_and_copies_are_few(
 def test_saving_loading_and_copying_while_offloaded(tmp_path):
     model, other = sharded(torch.bfloat16), sharded(torch.bfloat16)
     optimizer, others = (adamw(each, fp32_main_params=True) for each in (model, other))
-    trained = train(model, optimizer)
+    trained = train_with_pauses(model, optimizer)
     offload(model, optimizer), offload(other, others)
     hsdp_runtime.save(tmp_path, model, optimizer)
     hsdp_runtime.load(tmp_path, other, others)
@@ -250,12 +250,14 @@ def test_saving_loading_and_copying_while_offloaded(tmp_path):
     whole = hsdp_runtime.full_state_dict(model)
     assert dist.get_rank() or torch.equal(whole["first.bias"], trained["first.bias"].cpu())
     reload(model, optimizer), reload(other, others)
-    assert_close(train(other, others), train(model, optimizer), rtol=0, atol=0)
+    assert_close(train_with_pauses(other, others), train_with_pauses(model, optimizer), rtol=0, atol=0)
 
 
 @on_ranks(2)
 def test_on_cpus_there_is_nothing_to_move():
     model, twin = sharded(level=1), sharded(level=1)
     optimizer = sgd(model)
-    actual = train(model, optimizer, lambda: (offload(model, optimizer), reload(model, optimizer)))
-    assert_close(actual, train(twin, sgd(twin)))
+    actual = train_with_pauses(
+        model, optimizer, lambda: (offload(model, optimizer), reload(model, optimizer))
+    )
+    assert_close(actual, train_with_pauses(twin, sgd(twin)))

@@ -106,7 +106,7 @@ def test_join_never_waits_for_the_device():
 def test_every_wait_for_a_collective_is_needed():
     mesh = make_mesh(2, 2)
 
-    def train(trainer, skip_wait=None):
+    def watched_step(trainer, skip_wait=None):
         torch.manual_seed(0)
         model = trainer.net(depth=2)
         with watch(skip_wait) as device:
@@ -114,8 +114,8 @@ def test_every_wait_for_a_collective_is_needed():
             trainer.step(model, sgd(model))
         return model, [wait.kind for wait in device.waits]
 
-    expected, _ = train(Trainer())
-    model, waits = train(ShardedTrainer(mesh, 3))
+    expected, _ = watched_step(Trainer())
+    model, waits = watched_step(ShardedTrainer(mesh, 3))
     torch.testing.assert_close(weights(model), weights(expected))
     collectives = {"all_gather", "reduce_scatter", "all_reduce"}
     assert collectives <= set(waits)
@@ -124,4 +124,4 @@ def test_every_wait_for_a_collective_is_needed():
         if kind not in collectives or (kind == "all_reduce" and skipped < last_average):
             continue  # a group works in order, so the wait for the last all-reduce covers the others
         with pytest.raises(Race):
-            train(ShardedTrainer(mesh, 3), skipped)
+            watched_step(ShardedTrainer(mesh, 3), skipped)

@@ -11,7 +11,7 @@ from production import production_path
 from ranks import on_ranks, run_ranks
 from safetensors.torch import save_file
 from torch import nn
-from training import WIDTH, Layer, Net, compare, data, full, loss_of, make_mesh, sgd, weights
+from training import WIDTH, Layer, Net, compare, data, full, loss_of, make_mesh, sgd, train, weights
 
 from hsdp_runtime import Config, HSDPError, build_optimizer, hsdp, load, load_pretrained, save, stats
 
@@ -153,9 +153,7 @@ def test_checkpoints_open_with_and_without_it(tmp_path):
         return model, build_optimizer(model, torch.optim.AdamW, lr=0.01, eps=1e-3)
 
     def step(model, optimizer):
-        loss_of(model(data(0))).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        train(model, optimizer, [0])
         return weights(model)
 
     for saving in (True, False):

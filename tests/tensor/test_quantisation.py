@@ -13,7 +13,7 @@ from ranks import on_ranks, rank_device
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
-from training import compare, full, loss_of, make_mesh
+from training import compare, full, loss_of, make_mesh, train, trainable
 
 from hsdp_runtime import (
     HSDPError,
@@ -139,27 +139,19 @@ def batch(step):
     return torch.randn(16, WIDTH, generator=generator).to(rank_device())
 
 
-def trainable(model):
-    return [param for param in model.parameters() if param.requires_grad]
-
-
 def momentum(model):
     return torch.optim.SGD(trainable(model), lr=0.5, momentum=0.8, foreach=False)
 
 
-def train(t, make_base):
+def fine_tuning(t, make_base):
+    def backward(model, step):
+        t.accumulate(model, step, batch)
+        return t.clip(model, 0.01)
+
     model = stack(make_base)
     if t.sharded:
         t.shard(model, units=Adapted)
-    optimizer, seen = momentum(model), []
-    for step in range(2):
-        with t.no_sync(model):
-            loss_of(model(batch(step))).backward()
-        loss_of(model(batch(step + 9))).backward()
-        t.average(model)
-        seen.append(t.clip(model, 0.01))
-        optimizer.step()
-        optimizer.zero_grad()
+    seen = train(model, momentum(model), range(2), backward)
     assert seen[0] > 0.01
     with t.unsharded(model), torch.no_grad():
         seen.append(model(batch(0)))
@@ -169,23 +161,23 @@ def train(t, make_base):
 @bases("four_bit")
 @on_ranks(2)
 def test_qlora_matches_the_unsharded_model(base):
-    compare(partial(train, make_base=base), make_mesh(), [3], activation_checkpoint="full")
+    compare(partial(fine_tuning, make_base=base), make_mesh(), [3], activation_checkpoint="full")
 
 
 @pytest.mark.slow
 @bases("four_bit", "four_bit-bfloat16", "nf4", "float8")
 @on_ranks(3)
 def test_training_at_every_level_with_uneven_shards(base):
-    compare(partial(train, make_base=base), make_mesh(), activation_checkpoint="full")
+    compare(partial(fine_tuning, make_base=base), make_mesh(), activation_checkpoint="full")
     for mode in ("off", "selective"):
-        compare(partial(train, make_base=base), make_mesh(), [3], activation_checkpoint=mode)
+        compare(partial(fine_tuning, make_base=base), make_mesh(), [3], activation_checkpoint=mode)
 
 
 @pytest.mark.slow
 @bases("nf4", "float8")
 @on_ranks(4)
 def test_subclasses_on_a_mesh_that_replicates(base):
-    compare(partial(train, make_base=base), make_mesh(2, 2), [3])
+    compare(partial(fine_tuning, make_base=base), make_mesh(2, 2), [3])
 
 
 @pytest.mark.slow
