@@ -20,7 +20,9 @@ STAMP := $(VENV)/.hsdp-$(firstword $(shell echo '$(CURDIR) $(TORCH)' | cksum))
 OLDEST_VENV = .venv-2.10
 OLDEST_PACKAGES = torch==2.10.0 transformers==4.57.1 pytest pytest-mock pytest-xdist
 OLDEST_TESTS = \
-	$(patsubst %,tests/runtime/test_%.py,whole_tensors reads torch_internals owners device_path overlap) \
+	$(patsubst %,tests/tensor/test_%.py,operators reads writes conversions state_dicts stock_optimizers tensor_habits) \
+	$(patsubst %,tests/runtime/test_%.py,torch_internals owners device_path overlap) \
+	tests/runtime/test_setup.py::test_auto_finds_blocks_inside_torch_compile \
 	tests/runtime/test_loops.py::test_on_two_ranks \
 	$(patsubst %,tests/optim/test_optimizer_%.py,kernels main_params) \
 	tests/optim/test_optimizer_training.py::test_each_elementwise_optimizer_matches_and_shows_dtensor_state

@@ -375,3 +375,14 @@ def test_a_replay_that_cannot_reach_its_saved_weights_is_refused():
     compare(hand_written_checkpoint_that_saves_its_weights, make_mesh(), [1, 2])
     with pytest.raises(HSDPError, match=r"Replaying runs a part of 'layers\.2' again.*attribute of ctx"):
         compare(hand_written_checkpoint_that_saves_its_weights, make_mesh(), [3])
+
+
+@on_ranks(2)
+def test_ranks_that_evaluate_different_things_raise():
+    skipping = hsdp(Net(run=lambda layers, x: layers[dist.get_rank()](x)))
+    models = [hsdp(Net()), hsdp(Net())]
+    with torch.no_grad():
+        for model in (skipping, models[dist.get_rank()]):
+            with pytest.raises(HSDPError, match=r"different.*join\(\)"):
+                model(data(0))
+        assert models[0](data(0)).isfinite().all()

@@ -16,7 +16,7 @@ from hsdp_runtime import HSDPModule, ShardLevel, hsdp, stats
 
 
 def test_one_process_needs_no_launcher():
-    def train():
+    def alone():
         plain, x = Net(), torch.randn(2, WIDTH)
         model = hsdp(copy.deepcopy(plain), shard_level=ShardLevel.SHARD_OPT_GRAD)
         for each in (plain, model):
@@ -24,7 +24,7 @@ def test_one_process_needs_no_launcher():
             sgd(each).step()
         torch.testing.assert_close(weights(model), weights(plain))
 
-    process = multiprocessing.get_context("fork").Process(target=train)
+    process = multiprocessing.get_context("fork").Process(target=alone)
     process.start()
     process.join(60)
     process.kill()
@@ -98,3 +98,10 @@ def test_a_method_that_reads_no_weight_can_run_on_one_rank():
             assert model.best(output) == output.argmax()
         loss_of(output).backward()
     assert stats(model).units["Decoder"].gathers == 2
+
+
+@on_ranks(2)
+def test_auto_finds_blocks_inside_torch_compile():
+    model = Net()
+    model.layers = nn.ModuleList(torch.compile(layer, backend="eager") for layer in model.layers)
+    assert list(stats(hsdp(model)).units) == ["Net", "layers.0", "layers.1", "layers.2"]

@@ -1,4 +1,4 @@
-"""Units of several modules, the embedding and the head, `ignored_params` and `keep_gathered`."""
+"""Units of several modules, the embedding and the head, and `keep_gathered`."""
 
 import copy
 from contextlib import nullcontext
@@ -12,9 +12,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
-from training import WIDTH, Heavy, Layer, Net, compare, data, full, loss_of, make_mesh, sgd, weights
+from training import WIDTH, Heavy, Layer, Net, compare, data, full, loss_of, make_mesh, sgd
 
-from hsdp_runtime import Config, HSDPError, clip_grad_norm_, full_state_dict, hsdp, load, save, stats
+from hsdp_runtime import Config, HSDPError, hsdp, stats
 
 VOCABULARY = 2**16
 
@@ -127,60 +127,6 @@ def test_auto_leaves_small_layers_and_alternative_heads_in_the_root():
     model = LanguageModel()
     model.other = nn.Linear(WIDTH, VOCABULARY)
     assert {"embed", "head", "other"} & stats(hsdp(model)).units.keys() == {"embed"}
-
-
-@on_ranks(2)
-def test_ignored_parameters_are_left_as_they_are(tmp_path):
-    def build(seed):
-        torch.manual_seed(seed)
-        model = Net()
-        ignored = list(model.layers[1].expand.parameters())
-        return hsdp(model, ignored_params=iter(ignored)), ignored
-
-    rank = dist.get_rank()
-    model, ignored = build(rank)
-    torch.manual_seed(rank)
-    assert torch.equal(ignored[0], Net().layers[1].expand.weight)  # not broadcast
-    assert model.layers[1].expand.weight is ignored[0] and not isinstance(ignored[0], DTensor)
-    optimizer = sgd(model)
-    loss_of(copy.deepcopy(model)(data(0))).backward()
-    loss_of(model(data(0))).backward()
-    norms, own = [None, None], torch.stack([param.grad.norm() for param in ignored]).norm().item()
-    dist.all_gather_object(norms, own)
-    assert norms[0] != norms[1]  # not reduced
-    norms += [full(param.grad).norm().item() for param in model.parameters() if isinstance(param, DTensor)]
-    assert clip_grad_norm_(model.parameters(), 0.1).item() == pytest.approx(torch.tensor(norms).norm().item())
-    optimizer.step()
-
-    save(tmp_path, model, optimizer)
-    resumed, _ = build(7)
-    load(tmp_path, resumed, fresh := sgd(resumed))
-    torch.testing.assert_close(weights(resumed), weights(model), rtol=0, atol=0)
-    momenta = [
-        each.state[net.layers[1].expand.weight] for each, net in ((fresh, resumed), (optimizer, model))
-    ]
-    torch.testing.assert_close(*momenta, rtol=0, atol=0)
-    with pytest.raises(HSDPError, match=r"only one rank's 'layers\.1\.expand\.weight'"):
-        full_state_dict(model)
-
-
-@on_ranks(2)
-def test_ignored_parameters_that_the_program_averages_train_and_clip_alike():
-    def loop(t):
-        model = Net()
-        t.shard(model, ignored_params=model.last.parameters())
-        optimizer = sgd(model)
-        for step in range(2):
-            loss_of(model(data(step))).backward()
-            t.average(model)
-            for param in model.last.parameters():
-                dist.all_reduce(param.grad.div_(2))
-            t.clip(model, 0.1)
-            optimizer.step()
-            optimizer.zero_grad()
-        return weights(model)
-
-    compare(loop, make_mesh())
 
 
 @on_ranks(2)

@@ -1,6 +1,5 @@
 """Reads of sharded tensors that some ranks make late, or not at all. They give the right number, or raise."""
 
-import copy
 import io
 import pickle
 import threading
@@ -10,9 +9,9 @@ import torch
 import torch.distributed as dist
 from ranks import host_messages, on_ranks, run_ranks, vanish
 from torch import nn
-from training import Net, compare, data, full, loss_of, make_mesh, sgd, weights
+from training import compare, data, full, loss_of, make_mesh, sgd, weights, with_gradients
 
-from hsdp_runtime import HSDPError, full_state_dict, hsdp, save
+from hsdp_runtime import HSDPError, full_state_dict, save
 from hsdp_runtime.host.watchdog import Watch
 
 
@@ -21,13 +20,6 @@ def eager_witnesses(monkeypatch):
     """The pauses decide only when a rank asks the others, so the results must hold with none."""
     monkeypatch.setattr("hsdp_runtime.host.link.FIRST_LOOK_SECONDS", 0.002)
     monkeypatch.setattr("hsdp_runtime.host.link.LONGEST_PAUSE_SECONDS", 0.02)
-
-
-def with_gradients(**options):
-    plain = Net()
-    model = hsdp(copy.deepcopy(plain), make_mesh(), **options)
-    loss_of(model(data(0))).backward()
-    return plain, model
 
 
 READS = [
