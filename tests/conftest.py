@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -17,6 +18,10 @@ sys.path += [str(ROOT / "tests" / folder) for folder in ("huggingface", "tensor"
 
 # These install other people's programs, so they run only when named, as by `make test-programs`.
 collect_ignore = ["programs"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each later collection would walk through all the libraries that the tests import
 
 
 def pytest_runtest_setup(item):

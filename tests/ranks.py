@@ -6,6 +6,7 @@ their tensors on the host.
 
 import faulthandler
 import functools
+import gc
 import multiprocessing
 import os
 import socket
@@ -13,7 +14,7 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -57,6 +58,10 @@ def vanish():
 def _run_rank(function, rank, world, folder, limit, device, init_group):
     global _device, _folder
     _device, _folder = device, folder
+    gc.freeze()  # a collection would copy all that the rank shares with its parent
+    # Where ranks share cores, a gloo thread that preempts the holder of its lock spins for a time slice.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         with open(folder / f"stack{rank}", "w") as stack:
             faulthandler.dump_traceback_later(limit - 1, file=stack)

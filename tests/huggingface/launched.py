@@ -1,4 +1,3 @@
-import gc
 import os
 
 import accelerate.utils
@@ -14,4 +13,3 @@ def as_if_launched():
     # The parent process has no NPU, and these remember that.
     accelerate.utils.is_npu_available.cache_clear()
     transformers.utils.is_torch_npu_available.cache_clear()
-    gc.freeze()  # trainers collect garbage, which would copy all that the rank shares with its parent
