@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
 Spec = DTensorSpec
+#: The shape, strides and offset of a view.
+Geometry = tuple[Sequence[int], Sequence[int], Any]
 
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 #: The tensor that a view was taken from, or None.
@@ -30,6 +33,17 @@ concatenate_chunks = torch._chunk_cat
 #: What `tensor.data` and `tensor.grad` do in a class that does not override them.
 get_data, set_data = vars(torch._C.TensorBase)["data"].__get__, vars(torch._C.TensorBase)["data"].__set__
 get_grad, set_grad = vars(torch._C.TensorBase)["grad"].__get__, vars(torch._C.TensorBase)["grad"].__set__
+
+
+def aliases(flat: torch.Tensor, places: Sequence[Geometry]) -> list[torch.Tensor]:
+    """Parts of `flat`, with offsets that count from its start.
+
+    Autograd does not know them as views, so they are quicker to make and have version counters of their own.
+    """
+    if base := flat.storage_offset():
+        places = [(shape, stride, base + offset) for shape, stride, offset in places]
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return [*starmap(flat.as_strided, places)]
 
 
 def has_private_format(tensor: torch.Tensor) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from enum import IntEnum
 from functools import reduce
+from operator import attrgetter
 from zlib import crc32
 
 import torch
@@ -10,12 +11,15 @@ from torch import Tensor
 
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import REDUCE_SCATTER, SCATTER_OVER_REPLICAS
+from ..compat.tensors import aliases
 from ..errors import HSDPError
 from ..options import Policy
 from ..routes.layout import ShardLayout, layout_for
 from ..routes.reduce import AllReduce, AllReduceHop, Dtypes, Scatter, ScatterHop
 from .group import ParamGroup
 from .param import ShardedParam
+
+_divisor_of = attrgetter("divisor")
 
 
 class Stage(IntEnum):
@@ -58,6 +62,10 @@ class Reduction:
         )
         first_hop = self._plan_first_hop()
         self.hops = first_hop, self._plan_second_hop(first_hop.layout)
+        self._places = [
+            (param.local_shape, param.local_stride, offset)
+            for param, offset in zip(params, self.hops[1].layout.offsets, strict=True)
+        ]
         #: Equal on ranks whose messages carry the same parameters.
         self.checksum = crc32(" ".join(param.name for param in params).encode())
         #: The flat shards of gradients at each stage.
@@ -96,12 +104,17 @@ class Reduction:
 
     def prepare_scatter(self, grads: Sequence[Tensor | None], pool: BufferPool) -> Scatter:
         """None stands for zeros. Nothing has changed if this raises."""
-        scatter = self.hops[0].allocate(grads, pool)
+        hop, earlier = self.hops[0], self.held.get(Stage.SCATTERED)
+        # Adding to the sum of earlier micro-batches in place saves a second shard while this one travels.
+        adds = hop.exchanges and self._sum_dtype is self.dtype
+        scatter = hop.allocate(grads, pool, earlier[0] if earlier and adds else None)
         scatter.fill()
         return scatter
 
     def start_scatter(self, scatter: Scatter, produced: Collection[ShardedParam]) -> None:
         scatter.launch()
+        if scatter.adds:
+            del self.held[Stage.SCATTERED]
         self._scatter, self.held[Stage.SCATTERING] = scatter, [scatter.total]
         self.produced.update(filter(produced.__contains__, self.params))
 
@@ -165,12 +178,12 @@ class Reduction:
 
     def _scale(self, total: Tensor, layout: ShardLayout, factor: float) -> None:
         """Multiply by `factor`, and divide by each parameter's divisor."""
-        scales = [factor / (param.divisor or self._losses) for param in self.params]
-        if len(set(scales)) > 1:
-            for scale, offset, size in zip(scales, layout.offsets, layout.chunks, strict=True):
-                total.narrow(0, offset, size).mul_(scale)
-        elif scales[0] != 1:
-            total.mul_(scales[0])
+        divisors = [*map(_divisor_of, self.params)]
+        if len(set(divisors)) > 1:
+            for divisor, offset, size in zip(divisors, layout.offsets, layout.chunks, strict=True):
+                total.narrow(0, offset, size).mul_(factor / (divisor or self._losses))
+        elif (scale := factor / (divisors[0] or self._losses)) != 1:
+            total.mul_(scale)
 
     def wait_for_average(self) -> None:
         average, self._average = self._average, None
@@ -189,7 +202,7 @@ class Reduction:
 
     def merge_averages(self) -> None:
         """Keep one sum of what has been averaged. The reduce stream must have finished with it."""
-        if self.held.get(Stage.AVERAGED):
+        if len(self.held.get(Stage.AVERAGED, ())) > 1:
             self.held[Stage.AVERAGED] = [reduce(self._add, self.held[Stage.AVERAGED])]
 
     def publish(self, used: Sequence[bool]) -> list[ShardedParam]:
@@ -199,12 +212,11 @@ class Reduction:
         if self._root is not None:
             total = total.to(torch.promote_types(total.dtype, self.grad_dtype))
             self._scale(total, self.hops[1].layout, self._policy.grad_scale * self._root)
-        total = total.to(self.grad_dtype)
-        self.held, self.produced = {}, set()
-        updated, base = [], total.storage_offset()
-        for param, offset, is_used in zip(self.params, self.hops[1].layout.offsets, used, strict=True):
+        parts = aliases(total if total.dtype is self.grad_dtype else total.to(self.grad_dtype), self._places)
+        self.held, self.produced, updated = {}, set(), []
+        for param, part, is_used in zip(self.params, parts, used, strict=True):
             if is_used or param.fills_zeros:
-                param.add_to_grad(total.as_strided(param.local_shape, param.local_stride, base + offset))
+                param.add_to_grad(part)
                 updated.append(param)
         return updated
 

@@ -5,6 +5,7 @@ Only the first two steps may run out of memory, so a rank never issues half of a
 
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -82,19 +83,23 @@ class ScatterHop:
             pooled + zeros + sum(self.receiving)
         ) * itemsize + layout.width * dtypes.total.itemsize
 
-    def allocate(self, tensors: Sequence[Tensor | None], pool: BufferPool) -> "Scatter":
-        """None stands for zeros."""
-        return Scatter(self, tensors, pool)
+    def allocate(
+        self, tensors: Sequence[Tensor | None], pool: BufferPool, earlier: Tensor | None = None
+    ) -> "Scatter":
+        """None stands for zeros. A hop that `exchanges` can add its sum to an `earlier` one, in place."""
+        return Scatter(self, tensors, pool, earlier)
 
 
 class Scatter:
     """One use of a `ScatterHop`. The compute stream allocates its buffers and waits for it."""
 
-    def __init__(self, hop: ScatterHop, tensors: Sequence[Tensor | None], pool: BufferPool) -> None:
+    def __init__(
+        self, hop: ScatterHop, tensors: Sequence[Tensor | None], pool: BufferPool, earlier: Tensor | None
+    ) -> None:
         layout, ranks, dtype, empty = hop.layout, hop.ranks.size, hop.dtypes.message, pool.accelerator.empty
-        self.hop, self._pool, self._tensors = hop, pool, tensors
+        self.hop, self._pool, self._tensors, self.adds = hop, pool, tensors, earlier is not None
         #: This rank's flat shard of the sum, once `add_up` has run.
-        self.total = empty(layout.width, hop.dtypes.total)
+        self.total = empty(layout.width, hop.dtypes.total) if earlier is None else earlier
         self.transfers = [Transfer(hop.traffic.labels[hop.kind])]
         self._pooled = [pool.take(ranks * layout.packed_width, dtype)] if layout.packed_width else []
         self._pooled += [pool.take(numel, dtype) for numel in hop.staging]
@@ -152,7 +157,7 @@ class Scatter:
             are_whole = [not each for each in hop.in_pieces]
             totals, messages = list(compress(totals, are_whole)), list(compress(messages, are_whole))
         if messages:
-            hop.ranks.reduce_scatter(transfer, totals, messages, self._received)
+            self._send(transfer, totals, messages, self._received)
         if hop.staging:
             stream = self._pool.accelerator.reduce_stream
             stream.keep(cut, self._received)
@@ -161,6 +166,16 @@ class Scatter:
         if hop.also is not None:
             hop.also.all_reduce(transfer, self.total)
         self._large, self._received = [], []
+
+    def _send(
+        self, transfer: Transfer, totals: list[Tensor], messages: list[Tensor], received: list[Tensor]
+    ) -> None:
+        ranks = self.hop.ranks
+        if not self.adds:
+            return ranks.reduce_scatter(transfer, totals, messages, received)
+        for total, message, rows in zip(totals, messages, received, strict=False):
+            ranks.all_to_all(transfer, rows, message)
+            transfer.sums.append(partial(_add_rows, total, rows.view(ranks.size, -1)))
 
     def _send_in_pieces(self, parts: list[tuple[Tensor, Tensor]]) -> None:
         """On the reduce stream, copy into one buffer while the other one travels."""
@@ -186,7 +201,7 @@ class Scatter:
                 message.mul_(hop.scale)
             in_flight.append(Transfer(hop.traffic.labels[hop.kind]))
             received = [self._received[turn][: piece.numel()]] if hop.exchanges else []
-            hop.ranks.reduce_scatter(in_flight[-1], [total], [message], received)
+            self._send(in_flight[-1], [total], [message], received)
         self.transfers += in_flight
 
     def wait(self) -> None:
@@ -211,6 +226,10 @@ class Scatter:
         if error is not None:
             raise torch.OutOfMemoryError(error)
         return [position for position, tensor, version in sent if version_of(tensor) != version]
+
+
+def _add_rows(total: Tensor, rows: Tensor) -> None:
+    total.add_(rows.sum(0, dtype=total.dtype))
 
 
 class AllReduceHop:

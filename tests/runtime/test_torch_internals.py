@@ -195,3 +195,11 @@ def test_stock_dtensors_keep_their_own_rules_beside_ours():
     with loss_parallel():
         loss = torch.nn.functional.cross_entropy(logits, torch.tensor([0, 3]))
     assert loss.full_tensor().item() == pytest.approx(math.log(4))
+
+
+def test_aliases_share_memory_but_not_the_version_counter():
+    flat = torch.arange(10.0)[2:]
+    first, second = tensors.aliases(flat, [((2, 2), (2, 1), 0), ((3,), (1,), 4)])
+    first.zero_()
+    assert flat.tolist() == [0, 0, 0, 0, 6, 7, 8, 9] and second.tolist() == [6, 7, 8]
+    assert (tensors.version_of(first), tensors.version_of(second)) == (1, 0)
