@@ -26,7 +26,8 @@ from .optim.guard import guard_optimizers
 from .options import Options, ShardLevel, parse_shard_level
 from .params.checks import ranks_of
 from .params.group import in_group_order
-from .params.param import find_sharded, local_part
+from .params.param import find_sharded
+from .params.spec import local_part
 from .plan import Plan, UnitPlan
 from .provenance import note_base
 from .recompute import ActivationCheckpointConfig, plan_checkpointing

@@ -43,8 +43,9 @@ class Policy:
     reduces_each_backward: bool
     prefetch: int
     grad_scale: float
-    #: It stays unsharded after a forward that has no backward too, as for the next token of a generation.
-    outlasts_inference: bool = False
+    #: An FSDP2 program has asked to keep it gathered. As on FSDP2, it then also stays after a forward that
+    #: has no backward, and a loss term on its parameters counts as one on the gathered weights.
+    is_kept_by_program: bool = False
     #: If it is kept after forward, it also stays from one micro-batch to the next.
     outlasts_backward: bool = True
 

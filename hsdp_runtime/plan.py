@@ -23,7 +23,8 @@ from .params.adopted import AdoptedParam, Cutting
 from .params.checks import encoding_for, find_problem
 from .params.encoding import PLAIN, Encoding
 from .params.format import compute_dtype
-from .params.param import ShardedParam, find_sharded, local_part
+from .params.param import ShardedParam, find_sharded
+from .params.spec import local_part
 from .scheduler.unit import Structure
 from .selection import GivenUnits, Members, choose_meshes, choose_units
 

@@ -259,9 +259,11 @@ class Planner:
     def _keep(self, names: tuple[str, ...]) -> None:
         if names != self.kept:
             changed, self.kept = {*names} ^ {*self.kept}, names
-            self._runtime.residency.set_kept(
-                {unit: unit.name in names for unit in self._units if unit.name in changed}
-            )
+            residency = self._runtime.residency
+            for unit in self._units:
+                if unit.name in changed:
+                    residency.set_kept(unit, unit.name in names)
+            residency.evict()
 
 
 def _largest(sizes: Figures) -> Figures:

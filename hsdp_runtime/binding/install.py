@@ -30,7 +30,9 @@ Owners = dict[nn.Module, tuple[str, UnitBinding]]
 def table_of(module: nn.Module) -> ParameterTable:
     table = parameter_table(module)
     if not isinstance(table, ParameterTable):
-        table = ParameterTable(table)
+        # An absent parameter, such as a layer's bias, is read in each call and needs no look at the table.
+        vars(module).update({name: None for name, param in table.items() if param is None})
+        table = ParameterTable(WeakModule(module), table)
         set_parameter_table(module, table)
     return table
 

@@ -17,7 +17,7 @@ from ..errors import HSDPError
 from ..huggingface.merge_state import MergeState, tuner_layers
 from ..join.joined import joined
 from ..params.four_bit import FourBit, Scales
-from ..params.param import local_part
+from ..params.spec import local_part
 from ..params.uninitialised import poison, with_values
 from ..scheduler.runtime import Runtime
 from ..scheduler.unit import Unit

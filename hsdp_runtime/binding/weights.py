@@ -25,7 +25,8 @@ from ..compat.modules import (
     parameter_table,
 )
 from ..errors import HSDPError
-from ..params.param import Scheduler, ShardedParam, local_part
+from ..params.param import Scheduler, ShardedParam
+from ..params.spec import local_part
 from ..params.uninitialised import lacks_values
 from ..params.unsharded import UnshardedParameter
 from ..scheduler.scheduler import HSDPScheduler
@@ -99,25 +100,23 @@ class UnitBinding:
             self._unwrapped = []
 
     def _write(self) -> None:
-        weights = self._shown[-1] if self._shown else None
-        for weak, name, index in self.attributes:
-            module = weak()
-            if module is None:
-                continue
-            if weights is None:
-                module.__dict__.pop(name, None)
-            else:
-                module.__dict__[name] = weights[index]
+        if self._shown:
+            weights = self._shown[-1]
+            for weak, name, index in self.attributes:
+                if (module := weak()) is not None:
+                    module.__dict__[name] = weights[index]
+        else:
+            for weak, name, _ in self.attributes:
+                if (module := weak()) is not None:
+                    module.__dict__.pop(name, None)
 
     def _unwrap_submodules(self) -> None:
         for weak in self.submodules:
-            module = weak()
-            if module is not None:
+            if (module := weak()) is not None:
                 attributes = module.__dict__
-                if CALL in attributes:
-                    self._unwrapped.append((attributes, CALL, attributes.pop(CALL)))
-                compiled = attributes.get(COMPILED_CALL)
-                if compiled is not None and hasattr(compiled, "wrapped"):
+                if wrapper := attributes.pop(CALL, None):
+                    self._unwrapped.append((attributes, CALL, wrapper))
+                if COMPILED_CALL in attributes and hasattr(compiled := attributes[COMPILED_CALL], "wrapped"):
                     self._unwrapped.append((attributes, COMPILED_CALL, compiled))
                     attributes[COMPILED_CALL] = compiled.wrapped
 
@@ -159,14 +158,16 @@ def binding_of(param: ShardedParam) -> UnitBinding:
 class ParameterTable(dict[str, Any]):
     """A module's parameters. Read while the model computes, they come unsharded, whichever unit owns them."""
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, module: WeakModule, *args: Any) -> None:
         super().__init__(*args)
+        self._module = module
         self.owners: dict[str, tuple[UnitBinding, int]] = {}
         #: The names of the parameters in `ignored_params`.
         self.ignored: set[str] = set()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ParameterTable":
-        twin = memo[id(self)] = ParameterTable()
+        twin = memo[id(self)] = ParameterTable(self._module)
+        twin._module = copy.deepcopy(self._module, memo)
         twin.owners = copy.deepcopy(self.owners, memo)  # first, since the units make the parameters' copies
         twin.ignored = self.ignored.copy()
         dict.update(twin, {name: copy.deepcopy(value, memo) for name, value in super().items()})
@@ -205,9 +206,8 @@ class ParameterTable(dict[str, Any]):
 
     def _stop_shadowing(self, name: str) -> None:
         """Make reads of the module's attribute come to this table."""
-        for weak, attribute, _ in self.owners[name][0].attributes if name in self.owners else ():
-            if attribute == name and (module := weak()) is not None and parameter_table(module) is self:
-                module.__dict__.pop(name, None)
+        if (module := self._module()) is not None:
+            vars(module).pop(name, None)
 
     def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
         return ((name, self[name]) for name in self)

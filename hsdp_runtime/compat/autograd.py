@@ -77,6 +77,11 @@ def internal(label: str | None = None) -> Callable[[Method], Method]:
     return decorate
 
 
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its work for `torch.func`, for use inside `internal` methods."""
+    return cast(Any, super(torch.autograd.Function, function)).apply
+
+
 def untransformed(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that ordinary autograd sees, inside the wrappers of `torch.func`."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):

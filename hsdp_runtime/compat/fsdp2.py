@@ -4,7 +4,6 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import nn
 
 from . import private_function
@@ -34,14 +33,6 @@ class State:
 def mesh_of_placement(result: Any) -> Any:
     """The mesh in a `ShardPlacementResult`."""
     return result.mesh_info.mesh
-
-
-def move_in_place(tensor: torch.Tensor, device: torch.device) -> None:
-    """`.data` cannot move a tensor subclass, such as a DTensor."""
-    if type(tensor) is torch.Tensor:
-        tensor.data = tensor.to(device)
-    else:
-        torch.utils.swap_tensors(tensor, tensor.to(device))
 
 
 def is_checkpoint_wrapper(module: nn.Module) -> bool:

@@ -372,7 +372,7 @@ def joined(coordinator: Coordinator) -> Iterator[None]:
         return
     mode = coordinator.channel.shared(Joined)  # it keeps what it has learnt in earlier blocks
     mode.begin_block(outer)
-    coordinator.mode = mode
+    coordinator.switch_to(mode)
     try:
         yield
         mode.settle(Need.LEAVE)
@@ -380,4 +380,4 @@ def joined(coordinator: Coordinator) -> Iterator[None]:
         mode.fail(error)
         raise
     finally:
-        coordinator.mode = outer
+        coordinator.switch_to(outer)

@@ -12,7 +12,8 @@ from ..binding.install import SUCCESSOR, is_marked_for_ddp, leave_unit, successo
 from ..binding.module import HSDPModule, unsharded
 from ..comm.mesh import Topology
 from ..compat.tensors import version_of
-from ..params.param import ShardedParam, find_sharded, local_part
+from ..params.param import ShardedParam, find_sharded
+from ..params.spec import local_part
 from ..params.uninitialised import lacks_values, poison, with_values
 from ..params.unsharded import UnshardedParameter
 from ..routes.layout import layout_for

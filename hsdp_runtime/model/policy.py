@@ -25,7 +25,9 @@ class UnitControl:
         return self._scheduler.unit.policy.reshards_after_forward
 
     def set_reshards_after_forward(self, flag: bool) -> None:
-        self._scheduler.set_reshards_after_forward(flag)
+        unit = self._scheduler.unit
+        unit.policy.is_kept_by_program = not flag
+        self._scheduler.runtime.residency.set_kept(unit, not flag)
 
     def set_reshards_after_backward(self, flag: bool) -> None:
         self._scheduler.unit.policy.outlasts_backward = not flag

@@ -12,13 +12,15 @@ from torch.distributed.tensor import DTensor
 
 from ..comm.mesh import Topology, current_device
 from ..compat import tensors
+from ..compat.moving import point_at
 from ..errors import HSDPError
 from ..options import Options
 from ..tensor.placement import part_of
 from ..tensor.sharded import ShardedTensor
 from .checks import encoding_for, find_problem, ranks_of
 from .encoding import PLAIN, Encoding
-from .param import ShardedParam, local_part, sharded_spec
+from .param import ShardedParam
+from .spec import local_part, sharded_spec
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,12 @@ def cut(
 def move_to_host(param: nn.Parameter) -> None:
     """Offload a parameter that is cut, but that `hsdp()` has not taken over yet."""
     if type(param) is DTensor and not param.is_meta:
-        tensors.repoint(param, tensors.local_of(param).cpu(), tensors.spec_of(param))
+        point_at(param, local_part(param).cpu())
 
 
 class AdoptedParam(ShardedParam):
+    is_adopted = True
+
     def __init__(
         self,
         name: str,

@@ -12,7 +12,7 @@ from ..compat.subclasses import is_wrapper, take_apart
 from ..compat.tensors import torch_misplaces_rows
 from .encoding import PLAIN, Encoding, Packed, Wrapped, has_hooks
 from .four_bit import FourBit, is_four_bit
-from .param import local_part, sharded_spec
+from .spec import local_part, sharded_spec
 
 
 def encoding_for(original: torch.Tensor) -> Encoding:

@@ -21,6 +21,7 @@ Trainable = tuple[bool, ...]
 #: Unsharded gradients. None stands for one that only other ranks have.
 ByParam = Mapping[ShardedParam, Tensor | None]
 _requires_grad, _grad_dtype = attrgetter("requires_grad"), attrgetter("grad_dtype")
+_AVERAGED = {Stage.AVERAGED}
 
 
 class Hooked(NamedTuple):
@@ -173,7 +174,7 @@ class Gradients:
 
     @property
     def is_averaged(self) -> bool:
-        return not any(each.held.keys() - {Stage.AVERAGED} for each in self.reductions)
+        return all(each.held.keys() <= _AVERAGED for each in self.reductions)
 
     def discard(
         self,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import GATHER, GATHER_OVER_REPLICAS, Communicator, Traffic
+from ..compat.tensors import aliases
 from ..options import Options
 from ..routes.gather import Allocate, Gather, GatherHop
 from ..routes.layout import ShardLayout, layout_for
@@ -73,10 +74,11 @@ class ParamGroup:
         self.routes = {dtype: self._plan_route(dtype) for dtype in dtypes}
         #: What the first of two hops has brought, in the compute dtype.
         self.node_copy = self._new_node_copy(self.format.compute_dtype)
-        self._views = [
-            (param.counter, param.shape, param.stride, start, param, unsharded_class(param.own_class))
+        self._places = [
+            (param.shape, param.stride, start)
             for param, start in zip(params, self.layout.starts, strict=True)
         ]
+        self._classes = [unsharded_class(param.own_class) for param in params]
         #: The last unsharded buffer, for as long as the program keeps a view of it.
         self._viewed: ref[torch.UntypedStorage] | None = None
 
@@ -172,9 +174,11 @@ class ParamGroup:
         if self.is_encoded and (hooked := self._hooked(buffer)):
             return hooked.decode(buffer)
         weights = []
-        for counter, shape, stride, start, param, kind in self._views:
-            weight = counter.detach()
-            weight.data = buffer.as_strided(shape, stride, start)  # this keeps the version counter
+        for param, values, kind in zip(
+            self.params, aliases(buffer, self._places), self._classes, strict=True
+        ):
+            weight = param.counter.detach()
+            weight.data = values  # this keeps the version counter
             weight.__dict__, weight.__class__ = param.attributes, kind
             weights.append(weight)
         if self.is_encoded and not as_stored:

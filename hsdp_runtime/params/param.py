@@ -2,14 +2,12 @@
 
 import copy
 from collections.abc import Callable
-from math import prod
 from typing import Any, Protocol
 from weakref import ref
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import DTensor
 
 from ..comm.collectives import Communicator, Transfer
 from ..comm.mesh import Topology
@@ -19,12 +17,12 @@ from ..compat.optimizers import allow_wide_grad, assign_grad
 from ..errors import HSDPError
 from ..options import Options
 from ..provenance import note_base, note_conversion, notes_on
-from ..routes.layout import shard_dim
 from ..tensor import dispatch  # noqa: F401  it gives ShardedTensor its operators
 from ..tensor.origin import Origin, Role
 from ..tensor.placement import part_of, shard_range
 from ..tensor.sharded import ShardedTensor, spec_with, with_parameter_class
-from .encoding import PLAIN, Encoding, has_hooks
+from .encoding import PLAIN, Encoding
+from .spec import dim_for, local_part, sharded_spec
 from .uninitialised import lacks_values, poison
 
 LINK = "_hsdp_link"
@@ -44,44 +42,6 @@ def find_sharded(tensor: torch.Tensor) -> "ShardedParam | None":
     """The record of a sharded parameter."""
     sharded: Any = tensor.origin.owner() if isinstance(tensor, ShardedTensor) else None
     return sharded if sharded is not None and sharded.param is tensor else None
-
-
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank has of a tensor before we shard it: less than all under tensor or expert parallelism."""
-    return tensors.local_of(tensor) if isinstance(tensor, DTensor) else tensor
-
-
-def sharded_spec(
-    original: torch.Tensor, mesh: DeviceMesh, over_replicas: bool = False, dim: int | None = None
-) -> tensors.Spec:
-    """Tensor parallelism cuts first, then the shard dimension, and with `over_replicas` the replicas last."""
-    placements: list[Placement] = [Replicate()] * mesh.ndim
-    dim, pieces = _dim_for(original, mesh.shape[-1]) if dim is None else dim, 1
-    if isinstance(original, DTensor):
-        sizes = zip(original.device_mesh.shape, original.placements, strict=True)
-        pieces = prod(size for size, place in sizes if place.is_shard(dim))
-    if original.dim():
-        placements[-1] = tensors.shard_within(pieces, dim)
-    if over_replicas:
-        placements[0] = tensors.shard_within(pieces * mesh.shape[-1], dim)
-    if isinstance(original, DTensor):
-        placements.extend(original.placements)
-        mesh = tensors.join_meshes(mesh, original.device_mesh)
-    return tensors.make_spec(mesh, placements, original.shape, original.dtype)
-
-
-def _dim_for(original: torch.Tensor, ranks: int) -> int:
-    if has_hooks(local_part(original)):  # they expect to be given rows
-        return 0
-    if not isinstance(original, DTensor):
-        return shard_dim(original.shape, ranks)
-    # All ranks must choose alike, so this goes by the first rank's part, which is the largest.
-    shape, taken = list(original.shape), set()
-    for pieces, place in zip(original.device_mesh.shape, original.placements, strict=True):
-        if (dim := getattr(place, "dim", None)) is not None:
-            shape[dim] = -(-shape[dim] // pieces)
-            taken.add(dim)
-    return shard_dim(torch.Size(shape), ranks, taken)
 
 
 def _is_parameter_subclass(original: torch.Tensor) -> bool:
@@ -123,6 +83,8 @@ class ShardedParam:
     divisor: float | None = None
     #: Its gradient is zeros, and not None, where its unit has run but no rank has used it.
     fills_zeros = False
+    #: The program had its shard before `hsdp()`, and may still hold tensors that share its memory.
+    is_adopted = False
 
     def __init__(
         self,
@@ -147,7 +109,7 @@ class ShardedParam:
         self.shape = stored.shape
         self.stride = torch.empty(self.shape, device="meta").stride()
         ranks = topology.shard
-        self.dim = _dim_for(outline, ranks.size) if dim is None else dim
+        self.dim = dim_for(outline, ranks.size) if dim is None else dim
         #: Whether the replicas divide the shard group's part once more. A subclass's hooks expect one cut.
         self.over_replicas = (
             options.shard_over_replicas

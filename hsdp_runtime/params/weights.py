@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from ..routes.gather import Allocate, Gather
 from .edits import Edits
 from .group import ParamGroup
 from .param import ShardedParam
+
+_epoch_of = attrgetter("shard.epoch.value")
 
 
 class Residency(IntEnum):
@@ -82,28 +85,28 @@ class Weights:
 
     # Whether they are current
 
-    def epochs(self) -> list[int]:
-        self.count_writes()
-        return self._counted_at
+    def count_writes(self) -> list[int]:
+        """Note which parameters have been written, so that a graph which saved the old weights will raise.
 
-    def count_writes(self) -> None:
-        """Note which parameters have been written, so that a graph which saved the old weights will raise."""
-        epochs = [group.shard.epoch.value for group in self._groups]
+        Returns the epochs of the groups.
+        """
+        epochs = [*map(_epoch_of, self._groups)]
         if epochs == self._counted_at:
-            return
+            return epochs
         self._counted_at = epochs
         # A write through `.data` does not count, as with a plain tensor.
         if written := [param for param in self._params if param.version != version_of(param.param)]:
             for param in written:
                 param.version, param.uninitialised = version_of(param.param), False
             self.edits.outdate(written)
+        return epochs
 
     @property
     def is_lacking(self) -> bool:
         """Whether a use needs a gather first."""
         if self.residency is Residency.SHARDED:
             return bool(self._params)
-        return self.residency is not Residency.FULL_PRECISION and self.epochs() != self._gathered_at
+        return self.residency is not Residency.FULL_PRECISION and self.count_writes() != self._gathered_at
 
     def copied_groups(self, only_node_copies: bool) -> list[tuple[int, ParamGroup]]:
         """The groups, with their indices, of which the next forward would use an existing copy."""
@@ -198,7 +201,7 @@ class Weights:
                 group.shard.note_no_copy()
         allocate = self.pool.take if self._is_pooled else self.pool.accelerator.empty
         self._incoming = self._launch(self._allocate(allocate))
-        self._gathered_at, self.residency = self.epochs(), Residency.GATHERING
+        self._gathered_at, self.residency = self.count_writes(), Residency.GATHERING
 
     @internal("unpack")
     def finish_gather(self) -> None:
@@ -244,7 +247,7 @@ class Weights:
 
     def enter_full_precision(self, readonly: bool) -> None:
         self.full_precision, self.residency = self.gather_full_precision(readonly), Residency.FULL_PRECISION
-        self._gathered_at, self.is_readonly = self.epochs(), readonly
+        self._gathered_at, self.is_readonly = self.count_writes(), readonly
 
     def leave_full_precision(self) -> None:
         self.edits.take()
@@ -254,7 +257,7 @@ class Weights:
     @internal()
     def refresh_full_precision(self) -> None:
         """Show the new values of the shards that have been written since."""
-        before, self._gathered_at = self._gathered_at, self.epochs()
+        before, self._gathered_at = self._gathered_at, self.count_writes()
         written = [index for index, epoch in enumerate(before) if epoch != self._gathered_at[index]]
         self.edited_wholes.update(self.edits.take())
         for param in (

@@ -303,7 +303,7 @@ class Backward:
                 torch.Tensor.requires_grad_(weight)
         elif any(trainable):
             state = (self, call, list(compress(unit.params, trainable)), tuple(compress(weights, trainable)))
-            PostBackwardFunction.apply(state, *compress(unit.shards, trainable))  # returns the same objects
+            add_history(state, *compress(unit.shards, trainable))  # it returns the same objects
             if call.phase is Phase.REPLAY and (call.borrowed or not autograd.enclosing_saved_tensor_hooks()):
                 reuse_arguments(unit, weights)
         if unit.is_parallel:
@@ -355,6 +355,9 @@ class PostBackwardFunction(torch.autograd.Function):
         if closes:
             progress.close(call)
         return (None,) * (1 + len(grads))
+
+
+add_history = autograd.quick_apply(PostBackwardFunction)
 
 
 def _is_wanted(param: ShardedParam, node: torch.autograd.graph.Node) -> bool:

@@ -139,19 +139,14 @@ class Coordinator:
         self.offloaded: WeakSet[FlatShard] = WeakSet()
         self.units_made = 0
         self._peers = channel.shared(Peers)
-        self.mode = Lockstep(channel)
+        self.mode = self._peers.turns = Lockstep(channel)
         channel.place, channel.serve_read = self._place, partial(serve_read, self._peers)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Coordinator":
         return self
 
-    @property
-    def mode(self) -> Lockstep:
-        return self._mode
-
-    @mode.setter
-    def mode(self, mode: Lockstep) -> None:
-        self._mode = self._peers.turns = mode
+    def switch_to(self, mode: Lockstep) -> None:
+        self.mode = self._peers.turns = mode
 
     def agree(self, figures: Figures) -> Figures | None:
         return self.mode.agree(figures)

@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 
 from ..compat.autograd import accumulation_hooks, gradient_hooks, internal
 from ..params.gradients import Late
-from ..params.param import ShardedParam, local_part
+from ..params.param import ShardedParam
 from ..params.pending import PendingGradient
+from ..params.spec import local_part
 from ..tensor.sharded import OwnTensor
 from .coordinator import Lockstep
 from .hooks import USED_DIRECTLY, run_accumulation_hooks, run_gradient_hooks, shield_hooks
@@ -73,7 +74,7 @@ def finish_late_gradients(units: list[Unit], reducer: Reducer, mode: Lockstep) -
         for each in found[unit]:
             whole = each.grad.full_tensor() if _is_shared(each) else local_part(each.grad)  # type: ignore[attr-defined]
             part = each.param.unsharded_part(whole).to(each.param.topology.device)
-            if not unit.policy.outlasts_inference and (share := _divisor_share(each.param)) != 1:
+            if not unit.policy.is_kept_by_program and (share := _divisor_share(each.param)) != 1:
                 part = part * share
             # Autograd may have given one tensor to several parameters, and a hook may write it.
             part = part.clone() if gradient_hooks(each.param.param) else part
@@ -101,7 +102,7 @@ def _any_rank_has_hooks(shared: list[Late], mode: Lockstep) -> bool:
 def _add_to_shard(unit: Unit, late: Late, reducer: Reducer) -> None:
     param, grad, _ = late
     grad = run_gradient_hooks(param, grad)
-    scale = unit.policy.grad_scale / (_divisor_share(param) if unit.policy.outlasts_inference else 1)
+    scale = unit.policy.grad_scale / (_divisor_share(param) if unit.policy.is_kept_by_program else 1)
     local = local_part(param.param.like(grad)).to(param.grad_dtype) * scale
     current = param.param.grad
     current.add_finished(local) if isinstance(current, PendingGradient) else param.add_to_grad(local)

@@ -6,7 +6,7 @@ The compute stream waits for it when that next unit is done. Its hop between the
 from collections import deque
 from collections.abc import Callable, Collection
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from weakref import WeakSet
 
 import torch
@@ -172,7 +172,7 @@ class Reducer:
             units = [unit for unit in self.pending if unit.coordinator is coordinator]
             viewed = [any(group.is_viewed for group in unit.groups) for unit in units]
             mine = [each for unit in units for each in unit.gradients.under_way]
-            produced = [param in each.produced for each in mine for param in each.params]
+            produced = chain.from_iterable(map(each.produced.__contains__, each.params) for each in mine)
             try:
                 flags = iter(coordinator.compare_logs("ending a backward", _DISCARDED, [*viewed, *produced]))
             except HSDPError as error:

@@ -1,6 +1,6 @@
 """Which units are unsharded. Anyone may ask for a unit at any time; asking twice is free."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from enum import IntEnum
 from functools import partial
 
@@ -124,12 +124,10 @@ class ResidencyManager:
         if unit in self._resident:
             self.evictable[unit] = None
 
-    def set_kept(self, units: Mapping[Unit, bool]) -> None:
-        """Change which units stay gathered after their forward, between two passes."""
-        for unit, stays in units.items():
-            unit.policy.reshards_after_forward = not stays
-            self.evictable.pop(unit, None) if stays else self.allow_eviction(unit)
-        self.evict()
+    def set_kept(self, unit: Unit, stays: bool) -> None:
+        """Change whether the unit stays gathered after its forward. It goes at the next eviction."""
+        unit.policy.reshards_after_forward = not stays
+        self.evictable.pop(unit, None) if stays else self.allow_eviction(unit)
 
     def evict(self, *spared: Unit) -> None:
         """Reshard the units that may go and that nothing holds or expects."""
@@ -140,7 +138,7 @@ class ResidencyManager:
     @property
     def outlasting(self) -> set[Unit]:
         """The resident units that stay after a forward which has no backward."""
-        return {unit for unit in self._resident if unit.policy.outlasts_inference}
+        return {unit for unit in self._resident if unit.policy.is_kept_by_program}
 
     def reshard_idle(self, spared: Collection[Unit] = ()) -> None:
         """Reshard every unit that nothing holds."""

@@ -9,30 +9,26 @@ from torch.distributed.tensor import DTensor
 from ..compat.autograd import SavedTensorHooks, backward_id, count_modes, internal
 from ..compat.checkpointing import Operator, OperatorMode, never_compile
 from ..compat.subclasses import Blueprint, is_wrapper, take_apart
-from ..compat.tensors import Spec, base_of, local_of, make_dtensor, spec_of, storage_id, version_of
+from ..compat.tensors import Geometry, Spec, base_of, local_of, make_dtensor, spec_of, storage_id, version_of
 from ..errors import HSDPError
 from .backward import Call
 from .residency import Phase
 from .runtime import Runtime
 
-#: The shape, strides and offset of a view.
-Geometry = tuple[torch.Size, tuple[int, ...], Any]
-
 
 class _SavedWeight:
     """Where a weight, or a view of one, lies in its unit's buffers."""
 
-    __slots__ = ("cast", "counter", "dtype", "geometry", "group", "spec", "version")
+    #: For a cast of the weight: its dtype, and the view of the cast that was saved.
+    cast: tuple[torch.dtype, Geometry] | None = None
+    spec: Spec | None = None
+    #: For a view of packed bytes: the dtype that it reads them as.
+    dtype: torch.dtype | None = None
 
     def __init__(self, group: int, geometry: Geometry, counter: torch.Tensor) -> None:
         self.group, self.geometry = group, geometry
         #: A tensor with the parameter's version counter, and the version when it was saved.
         self.counter, self.version = counter, version_of(counter)
-        #: For a cast of the weight: its dtype, and the view of the cast that was saved.
-        self.cast: tuple[torch.dtype, Geometry] | None = None
-        self.spec: Spec | None = None
-        #: For a view of packed bytes: the dtype that it reads them as.
-        self.dtype: torch.dtype | None = None
 
 
 class _SavedSubclass(NamedTuple):
@@ -53,27 +49,33 @@ class SavedWeightHooks:
         parent = outer and getattr(outer[0], "__self__", None)
         self._outer: Any = parent._outer if isinstance(parent, SavedWeightHooks) else outer
         #: The weights behind the casts that a `CastWatcher` has seen.
-        self.casts: WeakKeyDictionary[torch.UntypedStorage, tuple[int, Geometry]] | None = None
+        self.casts: WeakKeyDictionary[torch.UntypedStorage, _SavedWeight] | None = None
         self._is_plain = not (call.unit.is_parallel or call.unit.is_encoded)
         self._may_cast = torch.float32 in [buffer.dtype for buffer in call.unit.weights.buffers]
 
-    def locate(self, tensor: torch.Tensor) -> tuple[int, Geometry] | None:
-        """The group and the place of a weight or a view of one."""
-        group, dtype = self._groups.get(storage_id(tensor)), tensor.dtype
-        # A complex view may be conjugated lazily, which its geometry does not tell.
-        if group is None or dtype is not self._call.unit.weights.buffers[group].dtype or dtype.is_complex:
+    def locate(self, tensor: torch.Tensor) -> _SavedWeight | None:
+        """The place of a weight or a view of one."""
+        if (group := self._groups.get(storage_id(tensor))) is None:
             return None
-        return group, (tensor.shape, tensor.stride(), tensor.storage_offset())
+        unit, dtype, offset = self._call.unit, tensor.dtype, int(tensor.storage_offset())
+        buffer = unit.weights.buffers[group]
+        # A complex view may be conjugated lazily, which its geometry does not tell.
+        if dtype is not buffer.dtype or dtype.is_complex:
+            return None
+        counter = unit.groups[group].param_at(buffer, offset).counter
+        return _SavedWeight(group, (tensor.shape, tensor.stride(), offset), counter)
 
     @never_compile  # inside a compiled module, the layers that the compiler skips call this hook
     def pack(self, tensor: torch.Tensor) -> Any:
         try:
-            may_be_weight = storage_id(tensor) in self._groups or (self._may_cast and tensor.itemsize == 2)
-            saved = self._as_weight(tensor) if may_be_weight or not self._is_plain else None
+            if not self._is_plain or (self._may_cast and tensor.itemsize == 2):
+                saved = self._as_weight(tensor)
+            else:
+                saved = self.locate(tensor) if storage_id(tensor) in self._groups else None
+            if saved is not None:
+                return saved
         except RuntimeError:  # it has no storage
-            saved = None
-        if saved is not None:
-            return saved
+            pass
         # Detached, since an output that is saved as it is would keep its own node alive.
         return self._outer[0](tensor) if self._outer else (tensor.detach(), version_of(tensor))
 
@@ -96,21 +98,15 @@ class SavedWeightHooks:
         if unit.is_encoded and (packed := self._as_packed(tensor)):
             return packed
         local = local_of(tensor) if type(tensor) is DTensor else tensor
-        place = self.locate(local)
-        is_cast = place is None and local.itemsize == 2
-        if is_cast:
-            place = self._source_of_cast(local)
-        if place is None:
-            return None
-        group, (_, _, offset) = place
-        saved = _SavedWeight(*place, unit.groups[group].param_at(unit.weights.buffers[group], offset).counter)
-        if is_cast:
+        saved = self.locate(local)
+        if saved is None and local.itemsize == 2 and (source := self._source_of_cast(local)):
+            saved = _SavedWeight(source.group, source.geometry, source.counter)
             saved.cast = local.dtype, (local.shape, local.stride(), local.storage_offset())
-        if local is not tensor:
+        if saved is not None and local is not tensor:
             saved.spec = spec_of(tensor)
         return saved
 
-    def _source_of_cast(self, tensor: torch.Tensor) -> tuple[int, Geometry] | None:
+    def _source_of_cast(self, tensor: torch.Tensor) -> _SavedWeight | None:
         """Autocast saves a half-precision copy of each weight, which would keep the whole model in memory."""
         base = base_of(tensor)
         cast: Any = tensor if base is None else base
@@ -124,19 +120,20 @@ class SavedWeightHooks:
         else:
             return None
         is_intact = version_of(cast) == 0 and cast.dtype is tensor.dtype
-        return place if place and is_intact and (cast.shape, cast.stride()) == place[1][:2] else None
+        return place if place and is_intact and (cast.shape, cast.stride()) == place.geometry[:2] else None
 
     def unpack(self, saved: Any) -> torch.Tensor:
-        if type(saved) is _SavedWeight:
+        kind = type(saved)
+        if kind is tuple and not self._outer:
+            tensor, version = saved
+            if version_of(tensor) != version:
+                raise self._modified(f"{tensor.dtype} tensor of shape {list(tensor.shape)}", tensor, version)
+            return tensor
+        if kind is _SavedWeight:
             return self._regather(saved) if not count_modes() else self._regather_unseen(saved)
-        if type(saved) is _SavedSubclass:
+        if kind is _SavedSubclass:
             return saved.blueprint.build([*map(self.unpack, saved.parts)])
-        if self._outer:
-            return self._outer[1](saved)
-        tensor, version = saved
-        if version_of(tensor) != version:
-            raise self._modified(f"{tensor.dtype} tensor of shape {list(tensor.shape)}", tensor, version)
-        return tensor
+        return self._outer[1](saved)
 
     def _regather(self, saved: _SavedWeight) -> torch.Tensor:
         unit, backward, task = self._call.unit, self._runtime.backward, backward_id()

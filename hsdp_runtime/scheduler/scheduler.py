@@ -16,7 +16,8 @@ from ..errors import HSDPError
 from ..host.channel import HostChannel
 from ..params.encoding import PLAIN
 from ..params.gradients import Late
-from ..params.param import ShardedParam, local_part
+from ..params.param import ShardedParam
+from ..params.spec import local_part
 from .backward import Backward, Call, PostBackwardFunction
 from .direct import route_direct_gradient
 from .residency import Phase
@@ -229,11 +230,6 @@ class HSDPScheduler:
         self.end_borrowing()
         if not self.runtime.residency.is_held(self.unit):
             self.runtime.residency.reshard(self.unit)
-
-    def set_reshards_after_forward(self, flag: bool) -> None:
-        policy, residency = self.unit.policy, self.runtime.residency
-        policy.reshards_after_forward, policy.outlasts_inference = flag, not flag
-        residency.allow_eviction(self.unit) if flag else residency.evictable.pop(self.unit, None)
 
     @internal()
     def unfreeze(self, param: ShardedParam, weight: torch.Tensor) -> None:

@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import Traffic
 from ..options import Options, Policy
-from ..params.adopted import AdoptedParam
 from ..params.format import compute_dtype
 from ..params.gradients import Gradients
 from ..params.group import ParamGroup, runs_of_alike
@@ -57,7 +56,7 @@ class Unit:
         self.gradients = Gradients(self.params, self.groups, policy, self.traffic)
         self.regroup()
         for group in self.groups:
-            if any(isinstance(param, AdoptedParam) for param in group.params):
+            if any(param.is_adopted for param in group.params):
                 group.shard.read(pool)  # it moves them into one tensor unless the program has aliases
             else:
                 group.shard.flatten(pool)

@@ -1,10 +1,14 @@
 """A unit's policy, the epoch of its shards, and the state of a step."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
+from torch import nn
 from training import Layer, Net, compare, data, loss_of, make_mesh, sgd
+from virtual_npu import timeline
 
 from hsdp_runtime import HSDPError, hsdp, stats
 from hsdp_runtime.join.forecast import Collective, Forecast
@@ -140,3 +144,33 @@ def test_the_forecast_comes_back_soon_however_often_it_was_wrong():
         forecast.end_block(True, False)
     forecast.end_block(False, True)
     assert blocks_until_it_is_used() == 2
+
+
+@on_ranks(8, device="npu", fake=True)
+def test_a_later_micro_batch_adds_to_the_shards_of_the_first_in_place():
+    timeline.state.compute_up_to = 0
+    with torch.device("meta"):
+        blocks = [nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(4))) for _ in range(4)]
+    model = nn.Sequential(*blocks).to_empty(device="npu")
+    hsdp(model, make_mesh(), units=blocks, param_dtype=torch.bfloat16)
+    growth = []
+    with model.no_sync():
+        for _ in range(2):
+            before = torch.npu.memory_allocated()
+            torch.npu.reset_peak_memory_stats()
+            model(torch.empty(8, 4096, device="npu", dtype=torch.bfloat16)).sum().backward()
+            growth.append(torch.npu.max_memory_allocated() - before)
+    shard_of_a_block = 4 * 4096**2 * 4 // 8
+    assert growth[1] < growth[0] - shard_of_a_block
+
+
+@on_ranks(1)
+def test_an_absent_parameter_can_be_filled_or_removed():
+    model = hsdp(nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)), make_mesh())
+    twin, x = copy.deepcopy(model), torch.ones(2)
+    before = twin(x)
+    twin[1].register_parameter("bias", nn.Parameter(torch.ones(2), requires_grad=False))
+    torch.testing.assert_close(twin(x), before + 1)
+    torch.testing.assert_close(model(x), before)
+    del model[0].bias
+    assert not hasattr(model[0], "bias") and model[1].bias is None

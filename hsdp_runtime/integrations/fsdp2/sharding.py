@@ -22,9 +22,10 @@ from torch.distributed.tensor import Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...comm.mesh import current_device
-from ...compat.fsdp2 import mark_as_managed, mesh_of_placement, move_in_place
+from ...compat.fsdp2 import mark_as_managed, mesh_of_placement
+from ...compat.moving import point_at
 from ...errors import HSDPError
-from ...model import find_sharded
+from ...model import find_sharded, local_part
 from ...model.policy import cut
 from .casts import Casts
 from .methods import state_of, waiting_class
@@ -69,7 +70,7 @@ def fully_shard(
         mark_as_managed(each)
         for buffer in each.buffers(recurse=False):
             if buffer.device != device and not buffer.is_meta:
-                move_in_place(buffer, device)
+                point_at(buffer, local_part(buffer).to(device))
     request.link()
     for member in modules:
         vars(member)[REQUEST] = request
