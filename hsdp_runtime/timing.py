@@ -169,7 +169,8 @@ def _settings_to_try(kind: str, units: Sequence[Unit]) -> Iterator[str]:
     if kind not in (GATHER, REDUCE_SCATTER, GRADIENT_WORK):
         if not any(param.over_replicas for unit in units for param in unit.params):
             yield "shard_over_replicas=True, which sends a quarter less between the replicas"
-        yield "more micro-batches under no_sync(), since the replicas talk only once in a step"
+        if not any(unit.is_offloaded for unit in units):
+            yield "more micro-batches under no_sync(), since the replicas talk only once in a step"
     reductions = [each for unit in units for each in unit.gradients.reductions]
     hops = (each.hops[0].dtypes.message if kind == REDUCE_SCATTER else each.dtype for each in reductions)
     if not is_gather and any(dtype.itemsize > 2 for dtype in hops):

@@ -43,7 +43,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         type=lambda name: DTYPE_NAMES.get(name, name),
         choices=DTYPE_NAMES.values(),
-        help="of the weights (default: as they were saved)",
+        help="of the weights, also as fp16, bf16, fp32 or fp64 (default: as they were saved)",
     )
     parser.add_argument(
         "--config",

@@ -153,7 +153,7 @@ class Communicator:
 
     def all_to_all(self, transfer: Transfer, received: Tensor, message: Tensor) -> None:
         """Row r of the flat `message` goes to rank r, and row r of `received` comes from it."""
-        # It only moves bytes, and fp32 is the one dtype that HCCL's documentation lists for it.
+        # It only moves bytes, and fp32 is the one dtype that torch_npu's documentation lists for it.
         words = received.view(torch.float32), message.view(torch.float32)
         transfer.launch(self.channel, backend.all_to_all, self.process_group, *words, [], [])
         transfer.buffers += received, message

@@ -13,7 +13,8 @@ activation_checkpoint: auto
 
 
 @pytest.mark.slow
-def test_distilgpt2_follows_the_plain_models_losses(tmp_path):
+def test_distilgpt2_follows_the_plain_models_losses(tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")  # the model is downloaded once
     (config := tmp_path / "fast.yaml").write_text(CONFIG)
     meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting
