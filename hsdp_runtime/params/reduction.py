@@ -153,6 +153,12 @@ class Reduction:
             return
         (first, hop), empty = self.hops, pool.accelerator.empty
         (total,) = self.held[Stage.SCATTERED] or [empty(first.layout.width, self.dtype)]
+        if hop.ranks.size == 1 and not self.group.format.on_host:  # there are no replicas
+            self._stream.keep(total)
+            self._stream.run(self._scale_for_average, total)
+            self.held.setdefault(Stage.AVERAGED, []).append(total)
+            del self.held[Stage.SCATTERED]
+            return
         is_too_wide = total.dtype is not self.dtype and hop.ranks.size > 1
         message = empty(len(total), self.dtype) if is_too_wide else total
         is_cut = self.params[0].over_replicas
@@ -169,12 +175,15 @@ class Reduction:
         return [param.node_shape for param in self.params]
 
     def _scale_and_launch(self, total: Tensor, message: Tensor, average: Scatter | AllReduce) -> None:
-        if self._root is None:
-            self._scale(total, self.hops[0].layout, self._policy.grad_scale)
+        self._scale_for_average(total)
         if message is not total:
             message.copy_(total)
         average.fill()
         average.launch()
+
+    def _scale_for_average(self, total: Tensor) -> None:
+        if self._root is None:
+            self._scale(total, self.hops[0].layout, self._policy.grad_scale)
 
     def _scale(self, total: Tensor, layout: ShardLayout, factor: float) -> None:
         """Multiply by `factor`, and divide by each parameter's divisor."""

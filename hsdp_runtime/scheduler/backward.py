@@ -24,7 +24,7 @@ from .residency import Phase, ResidencyManager
 from .step import State, Step
 from .unit import Unit
 
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _unit_of = attrgetter("requires_grad"), attrgetter("unit")
 
 
 class Call:
@@ -149,7 +149,7 @@ class Backward:
         return "backward" if self._reached is None else f"backward of '{self._reached.unit.name}'"
 
     def is_open(self, unit: Unit) -> bool:
-        return unit in [call.unit for call in self.open_calls]
+        return unit in map(_unit_of, self.open_calls)
 
     @property
     def has_borrowed(self) -> bool:

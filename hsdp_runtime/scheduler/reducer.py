@@ -144,6 +144,8 @@ class Reducer:
         self._advance()
         for _ in range(2):  # the second round is for units that were reduced more than once
             waiting = [unit for unit in self.pending if not unit.gradients.is_averaged]
+            if not waiting:
+                break
             for unit in waiting:
                 unit.gradients.start_average(self._pool)
             for unit in waiting:

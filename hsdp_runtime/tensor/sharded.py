@@ -57,7 +57,9 @@ class ShardedTensor(DTensor):
     @classmethod
     def wrap(cls, local: Tensor, spec: Spec, origin: Origin, recipe: Recipe | None = None) -> Any:
         tensor: Any = DTensor.__new__(cls, local, spec, requires_grad=False)
-        tensor.origin, tensor.recipe = origin, recipe
+        tensor.origin = origin
+        if recipe is not None:
+            tensor.recipe = recipe
         return tensor
 
     def like(self, value: Tensor) -> "ShardedTensor":
