@@ -69,7 +69,6 @@ def backward(model, step):
 
 
 train = partial(training.train, backward=backward)
-whole, weights = training.full, training.weights
 
 
 def snapshot(model, optimizer):

@@ -15,10 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks, run_ranks
-from resume_models import assert_same, weights, whole
+from resume_models import assert_same
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial
 from torch.optim import SGD, AdamW, lr_scheduler
+from training import full, weights
 
 from hsdp_runtime import HSDPError, hsdp, load, save
 
@@ -113,11 +114,11 @@ def check_fixture(path):
     assert (model.count.item(), model.table.tolist(), model.note) == (10 + rank % 2, [0.5, 0.5], ("note", 1))
     assert optimizer.param_groups[0]["betas"] == (0.5, 0.75)
     for param in model.parameters():
-        state = {key: whole(value) for key, value in optimizer.state[param].items()}
+        state = {key: full(value) for key, value in optimizer.state[param].items()}
         assert_same(
-            state, {"step": torch.tensor(1.0), "exp_avg": whole(param), "exp_avg_sq": whole(param) ** 2}
+            state, {"step": torch.tensor(1.0), "exp_avg": full(param), "exp_avg_sq": full(param) ** 2}
         )
-    assert_same(whole(extra.pop("average") - model.first.weight), torch.ones(3, 2))
+    assert_same(full(extra.pop("average") - model.first.weight), torch.ones(3, 2))
     assert_same(extra, {"values": every_kind_of_value(), "rank": rank % 2})
 
 

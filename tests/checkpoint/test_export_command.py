@@ -9,10 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import run_ranks
-from resume_models import assert_same, whole
+from resume_models import assert_same
 from safetensors.torch import load_file
 from test_checkpoint_format import known_weights
 from torch import nn
+from training import full
 
 from hsdp_runtime import build_optimizer, hsdp, load, load_pretrained, save, save_pretrained
 from hsdp_runtime.__main__ import main
@@ -84,7 +85,7 @@ def test_main_parameters_count_only_in_another_dtype(tmp_path):
         model(torch.randn(4, 3).bfloat16()).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-        mains = [whole(state["main_param"]) for state in optimizer.state_dict()["state"].values()]
+        mains = [full(state["main_param"]) for state in optimizer.state_dict()["state"].values()]
         nn.init.ones_(model[0].bias)
         save(tmp_path / "run", model, optimizer)
         save_pretrained(model, tmp_path / "expected")

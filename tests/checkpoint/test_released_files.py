@@ -39,7 +39,7 @@ def job(shard=False):
     return model, build_optimizer(model, torch.optim.AdamW, lr=0.01, fp32_main_params=True, swap=SWAP)
 
 
-def train(model, optimizer, steps):
+def mains_after_steps(model, optimizer, steps):
     """It returns the main parameters, which show differences that bf16 would hide."""
     for step in steps:
         model(torch.tensor([1.0, step]).bfloat16()).square().sum().backward()
@@ -50,12 +50,12 @@ def train(model, optimizer, steps):
 
 def write_fixtures(folder):
     model, optimizer = job(shard=True)
-    train(model, optimizer, range(2))
+    mains_after_steps(model, optimizer, range(2))
     folder.mkdir(parents=True, exist_ok=True)
     torch.save([model.state_dict(), optimizer.state_dict()], folder / f"shards_{dist.get_rank()}.pt")
     if dist.get_rank() == 0:
         model, optimizer = job()
-        train(model, optimizer, range(2))
+        mains_after_steps(model, optimizer, range(2))
         torch.save([model, optimizer], folder / "optimizer.pt")
         (folder / "config.yaml").write_text(yaml.safe_dump(Config.from_dict(SETTINGS).to_dict()))
     dist.barrier()
@@ -72,7 +72,9 @@ def on_two_ranks(function):
 def test_a_pickled_optimizer_trains_on(folder):
     assert b"hsdp_runtime.optim.recipe\nRecipe" in (folder / "optimizer.pt").read_bytes()
     model, optimizer = torch.load(folder / "optimizer.pt", weights_only=False)
-    torch.testing.assert_close(train(model, optimizer, range(2, 4)), train(*job(), range(4)))
+    torch.testing.assert_close(
+        mains_after_steps(model, optimizer, range(2, 4)), mains_after_steps(*job(), range(4))
+    )
 
 
 @on_each_release
@@ -87,7 +89,10 @@ def test_files_of_shards_train_on_and_only_on_their_own_rank(folder):
         return model, optimizer
 
     def check():
-        resumed, expected = train(*resume(dist.get_rank()), range(2, 4)), train(*job(shard=True), range(4))
+        resumed, expected = (
+            mains_after_steps(*resume(dist.get_rank()), range(2, 4)),
+            mains_after_steps(*job(shard=True), range(4)),
+        )
         torch.testing.assert_close(*([each.full_tensor() for each in mains] for mains in (resumed, expected)))
         with pytest.raises(RuntimeError, match="rank"):
             resume(1 - dist.get_rank())

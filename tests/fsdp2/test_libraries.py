@@ -43,7 +43,7 @@ def test_transformers_shards_as_it_loads(variant, tmp_path):
     config = LlamaConfig(num_hidden_layers=2, tie_word_embeddings=True, **sizes)
     LlamaForCausalLM(config).save_pretrained(tmp_path / "start")
 
-    def train(**options):
+    def fit_and_generate(**options):
         model = LlamaForCausalLM.from_pretrained(tmp_path / "start", **options)
         if variant == "lora":
             torch.manual_seed(0)
@@ -63,11 +63,11 @@ def test_transformers_shards_as_it_loads(variant, tmp_path):
 
     @on_ranks()
     def check():
-        plain, expected = train()
+        plain, expected = fit_and_generate()
         fast = {"hsdp": {"chunk_loss": True}, "activation_checkpoint": "selective"}
         install(Config.from_dict(fast if variant == "chunked" else {}))
         assert hasattr(distributed.fully_shard, "hsdp_stand_in")
-        model, generated = train(distributed_config=DistributedConfig(fsdp_size=2))
+        model, generated = fit_and_generate(distributed_config=DistributedConfig(fsdp_size=2))
         assert isinstance(model.get_input_embeddings().weight, ShardedTensor)
         torch.testing.assert_close([*map(full, model.parameters())], [*map(full, plain.parameters())])
         assert torch.equal(generated, expected)

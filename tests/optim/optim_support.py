@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from hsdp_runtime import hsdp
 
 
-class Net(nn.Module):
+class OddShapes(nn.Module):
     """A scalar first, uneven rows, a one-row matrix that leaves shards empty, a tie and an unused layer."""
 
     def __init__(self):
@@ -37,7 +37,7 @@ class Net(nn.Module):
 def pair(dtype=torch.float32, **options):
     """An unsharded model and a sharded copy of it."""
     torch.manual_seed(0)
-    plain = Net().to(rank_device(), dtype)
+    plain = OddShapes().to(rank_device(), dtype)
     return plain, hsdp(copy.deepcopy(plain), **options)
 
 
@@ -60,9 +60,6 @@ def backward(model, step):
 
 def train(model, optimizer, steps=range(5)):
     training.train(model, optimizer, steps, backward)
-
-
-whole, EXACT = training.full, training.EXACT
 
 
 def local(tensor):

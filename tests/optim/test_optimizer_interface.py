@@ -8,8 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from optim_support import (
-    EXACT,
-    Net,
+    OddShapes,
     assert_same_weights,
     backward,
     batch,
@@ -18,13 +17,13 @@ from optim_support import (
     pair,
     sharded,
     train,
-    whole,
 )
 from ranks import on_ranks
 from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.tensor import Replicate
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from training import EXACT, full
 
 from hsdp_runtime import HSDPError, OptimizerSwapConfig, build_optimizer, hsdp
 
@@ -95,7 +94,7 @@ def test_other_optimizers_give_the_unsharded_result():
 def test_an_optimizer_s_own_methods_reach_the_weights():
     plain, model = pair(torch.bfloat16)
     build_optimizer(model, Normalised, fp32_main_params=True).halve()
-    assert torch.equal(whole(model.first.weight), plain.first.weight / 2)
+    assert torch.equal(full(model.first.weight), plain.first.weight / 2)
 
 
 @on_ranks(2)
@@ -160,7 +159,7 @@ def test_state_loads_from_an_unsharded_run_with_the_other_precision():
         state = optimizer.state_dict()["state"][1]
         dtype = torch.bfloat16 if had_main else torch.float32
         expected = reference.state[plain.blocks[0][0].weight]["exp_avg"].to(dtype)
-        torch.testing.assert_close(whole(state["exp_avg"]), expected, **EXACT)
+        torch.testing.assert_close(full(state["exp_avg"]), expected, **EXACT)
         assert ("main_param" in state) != had_main
         train(model, optimizer, [1])
         assert optimizer.state[model.gain]["step"] == 2 and reference.state[plain.gain]["step"] == 1
@@ -191,14 +190,14 @@ def test_views_of_flat_buffers_can_be_copied_and_pickled():
     tensors = [model.state_dict()["first.bias"], model.first.bias.grad]
     assert all(local(tensor).storage_offset() for tensor in tensors)
     for copies in (copy.deepcopy(tensors), pickle.loads(pickle.dumps(tensors))):
-        torch.testing.assert_close([*map(whole, copies)], [*map(whole, tensors)], **EXACT)
+        torch.testing.assert_close([*map(full, copies)], [*map(full, tensors)], **EXACT)
 
 
 @on_ranks(2)
 def test_copies_train_on_by_themselves():
     for model, duplicate in (
         (sharded(torch.bfloat16), copy.deepcopy),
-        (Net().bfloat16(), lambda both: pickle.loads(pickle.dumps(both))),
+        (OddShapes().bfloat16(), lambda both: pickle.loads(pickle.dumps(both))),
     ):
         optimizer = build_optimizer(model, optim.AdamW, **EVERYTHING)
         train(model, optimizer, [0])
@@ -234,7 +233,7 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
 
 
 def test_state_dict_hooks_run():
-    optimizer, calls = build_optimizer(Net(), optim.SGD, lr=0.5), []
+    optimizer, calls = build_optimizer(OddShapes(), optim.SGD, lr=0.5), []
     saved = optimizer.state_dict()
     optimizer.param_groups[0]["lr"] = 0.1
     optimizer.register_load_state_dict_pre_hook(lambda _, given: given["inner"])
@@ -245,7 +244,7 @@ def test_state_dict_hooks_run():
 
 @on_ranks(2)
 def test_an_optimizer_from_before_hsdp_is_refused():
-    model = Net()
+    model = OddShapes()
     optimizer = build_optimizer(model, optim.SGD)
     with pytest.raises(HSDPError, match="before hsdp"):
         train(hsdp(model), optimizer, [0])
@@ -261,7 +260,7 @@ def test_an_optimizer_from_before_hsdp_is_refused():
         (lambda model: build_optimizer(model, optim.Muon), "Muon refused.*2D"),
         (lambda model: build_optimizer([], optim.SGD), "no parameters"),
         (lambda model: build_optimizer(model.gain, optim.SGD), "not Parameter"),
-        (lambda model: build_optimizer([model], optim.SGD), "number 0 is Net"),
+        (lambda model: build_optimizer([model], optim.SGD), "number 0 is OddShapes"),
         (lambda model: build_optimizer([model.gain * 2], optim.SGD), "computed"),
         (lambda model: build_optimizer([{"lr": 1}], optim.SGD), "'params'"),
         (lambda model: build_optimizer([{"params": {model.gain}}], optim.SGD), "A set"),
@@ -273,4 +272,4 @@ def test_an_optimizer_from_before_hsdp_is_refused():
 )
 def test_bad_arguments_are_refused(call, complaint):
     with pytest.raises(HSDPError, match=complaint):
-        call(Net())
+        call(OddShapes())

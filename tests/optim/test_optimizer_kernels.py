@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from optim_support import Net, assert_same_weights, batch, local_state
+from optim_support import OddShapes, assert_same_weights, batch, local_state
 from ranks import on_ranks, run_ranks
 from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -138,12 +138,12 @@ def fused_updates_in_training(model, optimizer, steps, device="npu"):
 def test_sharded_training_with_swap_offload_main_parameters_and_a_checkpoint(tmp_path):
     def build(dtype=torch.float32, cpu_offload=False, **options):
         torch.manual_seed(0)
-        model = hsdp(Net().to(dtype), cpu_offload=cpu_offload)
+        model = hsdp(OddShapes().to(dtype), cpu_offload=cpu_offload)
         return model, build_optimizer(model, optim.AdamW, **options)
 
     def check():
         torch.manual_seed(0)
-        plain = Net()
+        plain = OddShapes()
         fused_updates_in_training(plain, optim.AdamW(plain.parameters()), range(4), "cpu")
         for offload in (False, True):
             model, optimizer = build(cpu_offload=offload)
@@ -181,7 +181,7 @@ def test_offloaded_shards_are_fused_where_that_gives_the_default_kernels_result(
         results = []
         for choice in ({}, {"foreach": False}):
             torch.manual_seed(0)
-            model = hsdp(Net().to(dtype), cpu_offload=True)
+            model = hsdp(OddShapes().to(dtype), cpu_offload=True)
             optimizer = build_optimizer(model, optimizer_class, **options, **choice)
             assert bool(fused_updates_in_training(model, optimizer, range(3))) == (is_fused and not choice)
             results.append((local_state(optimizer), [*map(full, model.parameters())]))
@@ -190,7 +190,7 @@ def test_offloaded_shards_are_fused_where_that_gives_the_default_kernels_result(
 
 @on_ranks(2, device="npu")
 def test_grad_scaler_unscales_and_skips_around_the_fused_kernel():
-    plain = Net()
+    plain = OddShapes()
     model = hsdp(copy.deepcopy(plain))
     optimizer, scaler = build_optimizer(model, optim.AdamW, eps=1e-3), torch.amp.GradScaler("npu")
     for step in range(3):

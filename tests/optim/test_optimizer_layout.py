@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from optim_support import Net, backward, local, sharded, train
+from optim_support import OddShapes, backward, local, sharded, train
 from ranks import on_ranks
 from torch import nn, optim
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -118,10 +118,10 @@ def test_sound_set_ups_have_no_findings():
 
 @on_ranks(2)
 def test_an_optimizer_of_the_other_model_is_found():
-    model = Net()
+    model = OddShapes()
     optimizer = optim.SGD([model.gain])
     assert found(hsdp(model), optimizer) == [("gain", "parameter", "stale_parameter")]
-    plain = Net()
+    plain = OddShapes()
     optimizer = optim.SGD(plain.parameters())
     optimizer.state[plain.first.bias]["momentum_buffer"] = torch.zeros_like(model.first.bias)
     assert found(plain, optimizer) == [("first.bias", "state.momentum_buffer", "unexpected_dtensor")]

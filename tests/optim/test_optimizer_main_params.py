@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from optim_support import Net, backward, batch, local, sharded, train
+from optim_support import OddShapes, backward, batch, local, sharded, train
 from ranks import on_ranks
 from torch import nn, optim
 from training import full
@@ -181,13 +181,13 @@ def test_an_overflow_in_one_shard_makes_all_ranks_skip(dtype, sharding, options)
 
 
 def test_fp32_parameters_need_no_copy():
-    model = Net()
+    model = OddShapes()
     build_optimizer(model, optim.AdamW, fp32_main_params=True)
     assert not any(hasattr(param, "main_param") for param in model.parameters())
 
 
 def test_a_refused_optimizer_leaves_the_parameters_alone():
-    model = Net().bfloat16()
+    model = OddShapes().bfloat16()
     with pytest.raises(HSDPError, match="learning rate"):
         build_optimizer(model, optim.AdamW, lr=-1, fp32_main_params=True)
     assert not any(vars(param) for param in model.parameters())

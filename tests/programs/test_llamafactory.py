@@ -21,7 +21,7 @@ V1 = {
 }
 
 
-def train(runtime, folder, settings, **variables):
+def run_job(runtime, folder, settings, **variables):
     file = folder.with_suffix(".yaml")
     file.write_text(yaml.safe_dump(settings | {"output_dir": "out", "learning_rate": 1e-2, "max_steps": 4}))
     command = ["llamafactory-cli", "train", file]
@@ -41,7 +41,7 @@ def classic(inputs, job, runtime, folder):
         "logging_steps": 1, "save_steps": 2, "report_to": "none", "fsdp": "full_shard auto_wrap",
         "fsdp_config": {"version": 2, "fsdp_version": 2, "reshard_after_forward": True},
     }  # fmt: skip
-    out = train(runtime, folder, settings | options, FSDP_STATE_DICT_TYPE="FULL_STATE_DICT")
+    out = run_job(runtime, folder, settings | options, FSDP_STATE_DICT_TYPE="FULL_STATE_DICT")
     return Outcome(read_trainer_log(out), read_weights(out))
 
 
@@ -57,7 +57,7 @@ def v1(inputs, job, runtime, folder):
         "dist_config": {"name": "fsdp2"}, "micro_batch_size": 2, "global_batch_size": 8,
         "batching_workers": 0, "save_steps": 2,
     }  # fmt: skip
-    out = train(runtime, folder, settings | options, USE_V1="1")
+    out = run_job(runtime, folder, settings | options, USE_V1="1")
     return Outcome(columns(read_lines(out / "trainer_log.jsonl"), "loss", "grad_norm"), read_weights(out))
 
 

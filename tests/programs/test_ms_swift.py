@@ -14,11 +14,11 @@ OPTIONS = """
 """
 
 
-def train(inputs, runtime, folder):
+def run_job(inputs, runtime, folder):
     files = ["--model", inputs / "model", "--dataset", inputs / "chats.jsonl"]
     run("ms-swift", runtime, folder, ["swift", "sft", "--fsdp", "fsdp2", *files, *OPTIONS.split()])
     return Outcome(read_trainer_log(folder / "out" / "checkpoint-4"))
 
 
 def test_full_tuning_gives_the_figures_of_fsdp2(tmp_path, inputs):
-    compare(partial(train, inputs), tmp_path, FP32)
+    compare(partial(run_job, inputs), tmp_path, FP32)

@@ -21,7 +21,7 @@ OPTIONS = """
 STEP = re.compile(r"step: +(?P<step>\d+) +loss: +(?P<loss>\S+) +grad_norm: +(?P<grad_norm>\S+)")
 
 
-def train(inputs, job, runtime, folder):
+def run_job(inputs, job, runtime, folder):
     ranks, options = JOBS[job]
     files = ["--hf-assets-path", inputs / "model", "--dataloader.dataset-path", inputs / "texts"]
     command = torchrun("-m", "torchtitan.train", *f"{OPTIONS} {options}".split(), *files, ranks=ranks)
@@ -32,4 +32,4 @@ def train(inputs, job, runtime, folder):
 
 @pytest.mark.parametrize("job", JOBS)
 def test_a_job_gives_the_figures_of_fsdp2(tmp_path, inputs, job):
-    compare(partial(train, inputs, job), tmp_path, BF16 if job == "sharded" else FP32)
+    compare(partial(run_job, inputs, job), tmp_path, BF16 if job == "sharded" else FP32)

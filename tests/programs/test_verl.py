@@ -16,7 +16,7 @@ OPTIONS = """
 """
 
 
-def train(inputs, runtime, folder, earlier=None):
+def run_job(inputs, runtime, folder, earlier=None):
     options = [f"model.path={inputs / 'model'}", f"data.train_files={inputs / 'chats.parquet'}"]
     options += [f"data.val_files={inputs / 'chats.parquet'}", "data.val_max_samples=8", "trainer.test_freq=4"]
     if earlier:
@@ -32,9 +32,9 @@ def train(inputs, runtime, folder, earlier=None):
 
 
 def test_the_sft_trainer_gives_the_figures_of_fsdp2_and_each_resumes_the_other(tmp_path, inputs):
-    outcomes = compare(partial(train, inputs), tmp_path, BF16)
+    outcomes = compare(partial(run_job, inputs), tmp_path, BF16)
     for runtime, other in RUNTIMES, RUNTIMES[::-1]:
-        resumed = train(inputs, runtime, tmp_path / f"{runtime}-resumed", tmp_path / other)
+        resumed = run_job(inputs, runtime, tmp_path / f"{runtime}-resumed", tmp_path / other)
         rest = {name: values[-2:] for name, values in outcomes[other].figures.items()}
         assert_alike(resumed, Outcome(rest, outcomes[other].weights), BF16)
 

@@ -22,7 +22,7 @@ def make_stage(index, count, mesh, device):
     return PipelineStage(module, index, count, device, group=mesh["stages"].get_group())
 
 
-def train(mesh, device, interleaved):
+def run_schedule(mesh, device, interleaved):
     count, place = 4 if interleaved else 2, mesh["stages"].get_local_rank()
     stages = [make_stage(index, count, mesh, device) for index in range(place, count, 2)]
     kind, mine = (ScheduleInterleaved1F1B, stages) if interleaved else (Schedule1F1B, stages[0])
@@ -46,5 +46,7 @@ if __name__ == "__main__":
     device = torch.device("npu", int(os.environ["LOCAL_RANK"]))
     torch.npu.set_device(device)
     mesh = init_device_mesh("npu", (2, 2), mesh_dim_names=("stages", "data"))
-    torch.save([train(mesh, device, interleaved) for interleaved in (False, True)], f"{dist.get_rank()}.pt")
+    torch.save(
+        [run_schedule(mesh, device, interleaved) for interleaved in (False, True)], f"{dist.get_rank()}.pt"
+    )
     dist.destroy_process_group()
