@@ -128,6 +128,7 @@ def test_calls_go_upward_only_through_protocols_and_callbacks():
 
     calls, members = run_ranks(upward_calls)[0], protocol_members()
     members["scheduler"] |= set(vars(Lockstep))  # `join/` subclasses it
+    members["compat"] |= {"__torch_dispatch__"}  # torch's own protocol, which we have to call on 2.10
     assert ("tensor", "expect_direct_gradient") in calls
     declared = {
         (lower, name)
