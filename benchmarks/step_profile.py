@@ -27,7 +27,7 @@ STAGES: dict[str, list[tuple[Any, str]]] = {
     "showing and hiding them": [(UnitBinding, "show _hide")],
     "their autograd node": [(Backward, "connect"), (PostBackwardFunction, "backward")],
     "gradient DTensors": [(Reduction, "publish")],
-    "checks for edited parameters": [(Weights, "epochs"), (Edits, "take"), (StructureWatch, "check")],
+    "checks for edited parameters": [(Weights, "count_writes"), (Edits, "take"), (StructureWatch, "check")],
     "hooks and scheduling": [(HSDPScheduler, "pre_forward post_forward"), (Backward, "open close")],
 }
 
