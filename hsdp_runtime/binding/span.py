@@ -10,8 +10,13 @@ from ..compat.subclasses import no_function_modes
 from ..scheduler.scheduler import HSDPScheduler, Show
 from .precision import CAST_AT_USE
 
+
+class _Thread(threading.local):
+    span: "Span | None" = None
+
+
 # Backward replays on the device's own thread.
-_thread = threading.local()
+_thread = _Thread()
 
 
 class Span:
@@ -27,12 +32,12 @@ class Span:
         self.outputs: list[torch.Tensor] = []
 
     def __enter__(self) -> "Span":
-        vars(_thread).setdefault("span", self)
+        _thread.span = _thread.span or self
         return self
 
     def __exit__(self, *error: Any) -> None:
         if _thread.span is self:
-            del _thread.span
+            _thread.span = None
         self._calls.__exit__(*error)
 
     def _open(self, scheduler: HSDPScheduler, show: Show) -> None:
@@ -50,7 +55,7 @@ class Span:
 
 def enter_span(scheduler: HSDPScheduler, show: Show) -> bool:
     """A unit is about to be used. Returns whether a span has shown its weights."""
-    span = vars(_thread).get("span")
+    span = _thread.span
     if span is not None:
         span._open(scheduler, show)
     return span is not None

@@ -59,6 +59,8 @@ class UnitBinding:
         #: Some call has cast its inputs at the weights. A replay of any submodule may then have to as well.
         self.has_cast = False
         self._shown: list[list[torch.Tensor]] = []
+        #: While weights are shown: the `__dict__` entries that hold them, and those that held wrappers.
+        self._shadows: list[tuple[dict[str, Any], str, int]] = []
         self._unwrapped: list[tuple[dict[str, Any], str, Any]] = []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UnitBinding":
@@ -81,7 +83,12 @@ class UnitBinding:
                 )
             self.meta_tensors = []
         self._shown.append(weights)
-        self._write()
+        self._shadows = shadows = []
+        for weak, name, index in self.attributes:
+            if (module := weak()) is not None:
+                attributes = module.__dict__
+                attributes[name] = weights[index]
+                shadows.append((attributes, name, index))
         self.running += runs
         if runs and self.running == 1 and (self.scheduler.runtime.stack or not self.has_cast):
             self._unwrap_submodules()
@@ -89,7 +96,13 @@ class UnitBinding:
 
     def _hide(self, weights: list[torch.Tensor], ran: bool) -> None:
         self._shown = [shown for shown in self._shown if shown is not weights]
-        self._write()
+        if self._shown:
+            for attributes, name, index in self._shadows:
+                attributes[name] = self._shown[-1][index]
+        else:
+            for attributes, name, _ in self._shadows:
+                attributes.pop(name, None)
+            self._shadows = []
         for weak in self.recurrent:
             if isinstance(module := weak(), nn.RNNBase):
                 drop_cached_weights(module)
@@ -98,17 +111,6 @@ class UnitBinding:
             for attributes, name, wrapper in self._unwrapped:
                 attributes[name] = wrapper
             self._unwrapped = []
-
-    def _write(self) -> None:
-        if self._shown:
-            weights = self._shown[-1]
-            for weak, name, index in self.attributes:
-                if (module := weak()) is not None:
-                    module.__dict__[name] = weights[index]
-        else:
-            for weak, name, _ in self.attributes:
-                if (module := weak()) is not None:
-                    module.__dict__.pop(name, None)
 
     def _unwrap_submodules(self) -> None:
         for weak in self.submodules:

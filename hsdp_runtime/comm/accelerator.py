@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..compat.tensors import storage_id, storage_users
+from ..compat.tensors import alias, storage_id, storage_users
 
 # Each device module has stream and event classes of its own, which must not be mixed with torch's.
 Stream = Any
@@ -173,32 +173,36 @@ class BufferPool:
     def __init__(self, accelerator: Accelerator) -> None:
         self.accelerator = accelerator
         self.pinned = PinnedArena(accelerator)
+        #: With the bytes of their storages. The latest is first, as it is the likeliest to be in cache.
         self._idle: list[tuple[int, torch.Tensor]] = []
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "BufferPool":
         return BufferPool(self.accelerator)
 
     def take(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        room, idle = capacity(numel), self._idle
-        for index in reversed(range(len(idle))):  # the latest is the likeliest to be in cache
-            size, buffer = idle[index]
-            if buffer.dtype is dtype and numel <= size <= room + room // _SLACK:
-                del idle[index]
+        least, most = _fitting_bytes(numel, dtype)
+        for index, (size, buffer) in enumerate(self._idle):
+            if least <= size <= most and buffer.dtype is dtype:
+                del self._idle[index]
                 break
+            del buffer  # a new one may displace it
         else:
-            wanted = room * dtype.itemsize
-            while idle and wanted > 0:
-                wanted -= idle.pop(0)[1].untyped_storage().nbytes()
-            buffer = self.accelerator.empty(room, dtype)
-        # A view would keep `buffer` alive and so count as a second user of the storage; `.data` does not.
-        return buffer if buffer.numel() == numel else buffer.as_strided((numel,), (1,)).data
+            buffer = self._displace(capacity(numel), dtype)
+        # A view would keep `buffer` alive and so count as a second user of the storage; an alias does not.
+        return buffer if buffer.numel() == numel else alias(buffer, (numel,), (1,), 0)
+
+    def _displace(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        room = numel * dtype.itemsize
+        while self._idle and room > 0:
+            room -= self._idle.pop()[0]
+        return self.accelerator.empty(numel, dtype)
 
     def give_back(self, buffer: torch.Tensor) -> bool:
         """Keep a buffer with no work in flight, unless a view of it lives on and needs its bytes."""
         storage = buffer.untyped_storage()
         if storage_users(storage_id(buffer)) > 2:  # `buffer` and `storage`
             return False
-        self._idle.append((storage.nbytes() // buffer.itemsize, buffer))
+        self._idle.insert(0, (storage.nbytes(), buffer))
         return True
 
     def end_step(self) -> None:
@@ -212,6 +216,12 @@ class BufferPool:
 
 
 @lru_cache(maxsize=1024)
+def _fitting_bytes(numel: int, dtype: torch.dtype) -> tuple[int, int]:
+    """The smallest and the largest buffer that may serve `numel`."""
+    room = capacity(numel) * dtype.itemsize
+    return numel * dtype.itemsize, room + room // _SLACK
+
+
 def capacity(numel: int) -> int:
     """What a pool allocates for `numel`: rounded up by less than the slack, so that close sizes are equal."""
     step = 2 ** max(0, (numel // _SLACK).bit_length() - 1)

@@ -138,18 +138,22 @@ class Communicator:
                 total.copy_(message)
         elif totals[0].dtype is not messages[0].dtype:
             for parts in zip(totals, messages, received or map(torch.empty_like, messages), strict=False):
-                self._exchange(transfer, *parts)
+                self.exchange(transfer, *parts)
         else:
             if totals[0].is_complex():
                 totals, messages = [*map(_real, totals)], [*map(_real, messages)]
             self._issue(transfer, backend.reduce_scatter, backend.reduce_scatter_many, totals, messages)
 
-    def _exchange(self, transfer: Transfer, total: Tensor, message: Tensor, received: Tensor) -> None:
-        """An all-to-all in half precision, summed by the receiver, moves half the bytes and casts nothing."""
+    def exchange(
+        self, transfer: Transfer, total: Tensor, message: Tensor, received: Tensor, adds: bool = False
+    ) -> None:
+        """An all-to-all in half precision, summed by the receiver, moves half the bytes and casts nothing.
+
+        The sum replaces `total`, unless it `adds` to it.
+        """
         self.all_to_all(transfer, received, message)
-        transfer.sums.append(
-            partial(torch.sum, received.view(self.size, -1), 0, dtype=total.dtype, out=total)
-        )
+        add_up = partial(torch.sum, received.view(self.size, -1), 0, dtype=total.dtype)
+        transfer.sums.append((lambda: total.add_(add_up())) if adds else partial(add_up, out=total))
 
     def all_to_all(self, transfer: Transfer, received: Tensor, message: Tensor) -> None:
         """Row r of the flat `message` goes to rank r, and row r of `received` comes from it."""
@@ -162,7 +166,9 @@ class Communicator:
         self, transfer: Transfer, one: Any, many: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> None:
         transfer.buffers += outputs, inputs
-        if len(inputs) > 1 and not inputs[0].is_cpu:  # NCCL fuses these into one launch; gloo would copy them
+        if len(inputs) == 1:
+            transfer.launch(self.channel, one, self.process_group, outputs[0], inputs[0])
+        elif not inputs[0].is_cpu:  # NCCL fuses these into one launch; gloo would copy them
             transfer.launch(self.channel, many, self.process_group, outputs, inputs)
         else:
             for output, source in zip(outputs, inputs, strict=True):
@@ -191,7 +197,9 @@ class Traffic:
     """A unit's record of its collectives: counted for `stats`, and logged for the ranks to compare."""
 
     def __init__(self, name: str, unit_id: int, channel: HostChannel) -> None:
-        self._unit_id, self._channel = unit_id, channel
+        self._channel = channel
+        #: What stands for each kind of this unit's collectives in the log's digest.
+        self._codes = {kind: len(KINDS) * unit_id + index for index, kind in enumerate(KINDS)}
         self.rename(name)
         self.reset()
 
@@ -209,7 +217,7 @@ class Traffic:
         """`contents` tells apart the messages of one unit that carry different parameters."""
         self.counts[kind] += 1
         self.bytes[kind] += message_bytes
-        self._channel.log.add(self.labels[kind], len(KINDS) * self._unit_id + KINDS.index(kind) + contents)
+        self._channel.log.add(self.labels[kind], self._codes[kind] + contents)
 
     def wait(self, kind: str, transfer: Transfer) -> None:
         self.wait_seconds += transfer.wait(self.labels[kind])

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import private_function
+from .subclasses import plain_functions
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
@@ -25,17 +26,20 @@ _ALWAYS_PROFILED = os.environ.get("HSDP_PROFILER_RANGES", "0") not in ("", "0")
 #: The running backward's id, or -1 outside backward. A reentrant checkpoint's backward has its own.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 #: False under `autograd.grad` and `backward(inputs=...)`.
-backward_serves_all_leaves: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+backward_serves_all_leaves: Callable[[], bool] = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 #: The node that the running backward is in.
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 #: Autograd numbers its nodes in the order in which it makes them. Each thread counts by itself.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+enclosing_saved_tensor_hooks: Callable[[], SavedTensorHooks | None] = partial(
+    torch._C._autograd._top_saved_tensors_default_hooks, False
+)
 count_modes = torch._C._len_torch_dispatch_stack
 _count_function_modes = torch._C._len_torch_function_stack
-#: The innermost running `torch.func` transform, or None.
-transform = torch._C._functorch.peek_interpreter_stack
+#: Whether a `torch.func` transform is running.
+in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 _outside_transforms = private_function(
     "torch.func", "torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack"
 )
@@ -51,26 +55,26 @@ def internal(label: str | None = None) -> Callable[[Method], Method]:
 
     def decorate(method: Method) -> Method:
         @wraps(method)
-        def run(self: Any, *args: Any) -> Any:
+        def run(*args: Any) -> Any:
             profiled = label and (profiler._is_profiler_enabled or _ALWAYS_PROFILED)
-            if not (profiled or count_modes() or _in_inference_mode() or transform() is not None):
+            if not (profiled or count_modes() or _in_inference_mode() or in_transform()):
                 if not _count_function_modes():
-                    return method(self, *args)
+                    return method(*args)
                 with torch._C.DisableTorchFunction():
-                    return method(self, *args)
+                    return method(*args)
             with ExitStack() as stack:
                 stack.enter_context(torch._C.DisableTorchFunction())
                 for mode in stack.enter_context(_disable_current_modes()) if count_modes() else ():
                     if hasattr(mode, "inside_runtime"):
-                        stack.enter_context(mode.inside_runtime(label, self, args))
-                if transform() is not None:
+                        stack.enter_context(mode.inside_runtime(label, args[0], args[1:]))
+                if in_transform():
                     stack.enter_context(_outside_transforms())
                 if _in_inference_mode():
                     # Buffers outlive the call, and an inference tensor could not be written later.
                     stack.enter_context(torch.inference_mode(False))
                 if profiled:
-                    stack.enter_context(profiler.record_function(f"hsdp::{label} {self.name}"))
-                return method(self, *args)
+                    stack.enter_context(profiler.record_function(f"hsdp::{label} {args[0].name}"))
+                return method(*args)
 
         return cast(Method, run)
 
@@ -78,7 +82,11 @@ def internal(label: str | None = None) -> Callable[[Method], Method]:
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its work for `torch.func`, for use inside `internal` methods."""
+    """`function.apply` without its work for `torch.func`, for use inside `internal` methods.
+
+    The engine then also calls `backward` directly, where it would look for it anew each time.
+    """
+    cast(Any, function)._backward_cls.apply = function.backward
     return cast(Any, super(torch.autograd.Function, function)).apply
 
 
@@ -113,10 +121,6 @@ def wait_for_backward_thread(device: torch.device) -> None:
         leaf = torch.empty(0, device=device, requires_grad=True)
         for _ in range(2):  # the first may overtake what is left of the failed one
             leaf.backward(leaf.detach())
-
-
-def enclosing_saved_tensor_hooks() -> SavedTensorHooks | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 @cache
@@ -215,3 +219,11 @@ def will_accumulate(node: torch.autograd.graph.Node) -> bool | None:
 #: The live tables behind a tensor's `register_hook` and `register_post_accumulate_grad_hook`.
 gradient_hooks: HookTable = attrgetter("_backward_hooks")
 accumulation_hooks: HookTable = attrgetter("_post_accumulate_grad_hooks")
+
+
+def any_has_hooks(tensors: list[torch.Tensor]) -> bool:
+    with plain_functions():
+        for tensor in tensors:
+            if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+                return True
+    return False

@@ -23,6 +23,8 @@ def show_call_to_compiler(module: nn.Module) -> None:
 
 def replays_itself(module: nn.Module) -> bool:
     """Whether torch's composable checkpoint, which lives in the module's own hooks, is running it again."""
+    if not module._forward_pre_hooks:
+        return False
     composable = sys.modules.get("torch.distributed._composable.checkpoint_activation")
     state = composable and composable.checkpoint.state(module)
     return state is not None and not state.enable_hook

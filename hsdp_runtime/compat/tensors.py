@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
@@ -29,6 +28,9 @@ storage_users: Callable[[int], int] = torch._C._storage_Use_Count
 #: `(tensors, 0, count, out=matrix)` pads dimension 0 of each tensor to `count` equal chunks, and fills row r
 #: with every r-th chunk. NPUs do not check that the tensors are contiguous, of one dtype and not empty.
 concatenate_chunks = torch._chunk_cat
+#: `(tensor, shape, strides, offset)` is `as_strided` with an offset from the tensor's start, and no checks.
+#: Autograd does not know the result as a view, so it is quicker to make and has its own version counter.
+alias: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 #: What `tensor.data` and `tensor.grad` do in a class that does not override them.
 get_data, set_data = vars(torch._C.TensorBase)["data"].__get__, vars(torch._C.TensorBase)["data"].__set__
@@ -36,14 +38,11 @@ get_grad, set_grad = vars(torch._C.TensorBase)["grad"].__get__, vars(torch._C.Te
 
 
 def aliases(flat: torch.Tensor, places: Sequence[Geometry]) -> list[torch.Tensor]:
-    """Parts of `flat`, with offsets that count from its start.
+    return [alias(flat, shape, strides, offset) for shape, strides, offset in places]
 
-    Autograd does not know them as views, so they are quicker to make and have version counters of their own.
-    """
-    if base := flat.storage_offset():
-        places = [(shape, stride, base + offset) for shape, stride, offset in places]
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        return [*starmap(flat.as_strided, places)]
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
 
 
 def has_private_format(tensor: torch.Tensor) -> bool:

@@ -31,7 +31,7 @@ class CollectiveLog:
         """`code` stands for the collective in the digest."""
         self._entries.append(collective)
         self.count += 1
-        self.digest = (self.digest * 1_000_003 + code) % (2**61 - 1)
+        self.digest = hash((self.digest, code))  # that of integers is the same in every process
 
     def recent(self) -> Log:
         entries, launching = list(self._entries), self.launching

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from ..compat.tensors import version_of
+from ..compat.tensors import version_of, versions_of
 from ..errors import HSDPError
 from .param import ShardedParam
 
@@ -17,7 +17,7 @@ class Edits:
 
     def __init__(self, params: Sequence[ShardedParam]) -> None:
         self._params, self._counters = params, [param.counter for param in params]
-        self._versions = [*map(version_of, self._counters)]
+        self._versions = versions_of(self._counters)
         for param in params:
             param.watch_alias = WeakMethod(self.watch)
         #: The parameters whose weight's `.data` has been taken, and may be written with no counter moving.
@@ -37,7 +37,7 @@ class Edits:
 
     def take(self) -> list[ShardedParam]:
         """The parameters whose weights have been written since the last call."""
-        versions, before, aliases = [*map(version_of, self._counters)], self._versions, self._aliases
+        versions, before, aliases = versions_of(self._counters), self._versions, self._aliases
         if versions == before and not aliases:
             return []
         edited = [

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..comm.accelerator import BufferPool
-from ..compat.tensors import copy_all, storage_id, storage_users, version_of
+from ..compat.tensors import copy_all, storage_id, storage_users, version_of, versions_of
 from ..routes.layout import ShardLayout
 from ..tensor.origin import Epoch
 from .format import Format
@@ -74,13 +74,13 @@ class FlatShard:
 
     def take_stamp(self) -> None:
         self._watched = [param.local for param in self.params] if self.flat is None else [self.flat]
-        self._stamped_at, self._versions = self.epoch.value, [*map(version_of, self._watched)]
+        self._stamped_at, self._versions = self.epoch.value, versions_of(self._watched)
         # A kernel may write a local tensor that the program holds, and move no counter.
         self.epoch.is_handed_out = self.epoch.is_handed_out and self._has_other_users()
 
     @property
     def is_in_doubt(self) -> bool:
-        if self.epoch.is_handed_out or self._versions != [*map(version_of, self._watched)]:
+        if self.epoch.is_handed_out or self._versions != versions_of(self._watched):
             return True
         # Compiled code writes without an operator on the parameter, but counts the write there.
         return any(param.version != version_of(param.param) for param in self.params)

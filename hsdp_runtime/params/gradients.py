@@ -1,8 +1,7 @@
 """Every gradient of a unit that is not in `.grad` yet."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from itertools import compress
-from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -11,17 +10,14 @@ from torch import Tensor
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import REDUCE_SCATTER, Traffic
 from ..compat.autograd import internal
+from ..compat.subclasses import plain_functions
 from ..options import Policy
 from .group import ParamGroup
 from .param import ShardedParam
-from .reduction import Reduction, Stage
+from .reduction import AVERAGED, ByParam, Reduction
 
 #: For each parameter of a unit, whether its gradient travels.
 Trainable = tuple[bool, ...]
-#: Unsharded gradients. None stands for one that only other ranks have.
-ByParam = Mapping[ShardedParam, Tensor | None]
-_requires_grad, _grad_dtype = attrgetter("requires_grad"), attrgetter("grad_dtype")
-_AVERAGED = {Stage.AVERAGED}
 
 
 class Hooked(NamedTuple):
@@ -84,11 +80,12 @@ class Gradients:
     def trainable(self) -> Trainable:
         if self.sums:
             return tuple(param.param.requires_grad or param in self.sums for param in self._params)
-        return tuple(map(_requires_grad, self._shards))
+        with plain_functions():
+            return tuple([shard.requires_grad for shard in self._shards])
 
     def plan(self, trainable: Trainable) -> list[Reduction]:
         """The reductions that carry these gradients: one for each group and dtype."""
-        key = trainable, self._policy.reduces_each_backward, *self._groups, *map(_grad_dtype, self._params)
+        key = trainable, self._policy.reduces_each_backward
         if key != self._plan[0]:
             trained, planned = set(compress(self._params, trainable)), []
             for group in self._groups:
@@ -100,7 +97,10 @@ class Gradients:
         return self._plan[1]
 
     def forget_plan(self) -> None:
-        """Its reductions would keep the unit's old groups alive, and so their shards."""
+        """Call when the unit's groups or the dtypes of its gradients change.
+
+        The plan would also keep the old groups alive, and so their shards.
+        """
         self.reductions, self._plan = self.under_way, (None, [])
 
     def _reduction(self, params: list[ShardedParam], group: ParamGroup) -> Reduction:
@@ -149,11 +149,11 @@ class Gradients:
             grads, self.sums, self.arrived = self.sums or self.arrived, {}, {}
         if own is not None and own != trainable:
             grads = {param: grads.get(param) for param in compress(self._params, own)}
-        reductions, size, contents = self.plan(trainable), 0, 0
-        scatters = [each.prepare_scatter([*map(grads.get, each.params)], pool) for each in reductions]
-        produced = {param for param, grad in grads.items() if grad is not None}
-        for reduction, scatter in zip(reductions, scatters, strict=True):
-            reduction.start_scatter(scatter, produced)
+        scatters, size, contents = {}, 0, 0
+        for reduction in self.plan(trainable):
+            scatters[reduction] = reduction.prepare_scatter(grads, pool)
+        for reduction, scatter in scatters.items():
+            reduction.start_scatter(scatter, grads)
             size, contents = size + scatter.hop.nbytes, contents + 1 + reduction.checksum
         self._traffic.issued(REDUCE_SCATTER, size, contents)
 
@@ -174,7 +174,7 @@ class Gradients:
 
     @property
     def is_averaged(self) -> bool:
-        return all(each.held.keys() <= _AVERAGED for each in self.reductions)
+        return all(each.held.keys() <= {AVERAGED} for each in self.reductions)
 
     def discard(
         self,

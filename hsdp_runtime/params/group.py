@@ -13,7 +13,7 @@ from ..comm.collectives import GATHER, GATHER_OVER_REPLICAS, Communicator, Traff
 from ..compat.tensors import aliases
 from ..options import Options
 from ..routes.gather import Allocate, Gather, GatherHop
-from ..routes.layout import ShardLayout, layout_for
+from ..routes.layout import ShardLayout, layout_for, places_of
 from .encoding import PLAIN
 from .flat_shard import FlatShard
 from .format import Format, OffloadedFormat
@@ -74,11 +74,10 @@ class ParamGroup:
         self.routes = {dtype: self._plan_route(dtype) for dtype in dtypes}
         #: What the first of two hops has brought, in the compute dtype.
         self.node_copy = self._new_node_copy(self.format.compute_dtype)
-        self._places = [
-            (param.shape, param.stride, start)
-            for param, start in zip(params, self.layout.starts, strict=True)
+        self._places = places_of(tuple(shapes), tuple(self.layout.starts))
+        self._looks = [
+            (param.counter, param.attributes, unsharded_class(param.own_class)) for param in params
         ]
-        self._classes = [unsharded_class(param.own_class) for param in params]
         #: The last unsharded buffer, for as long as the program keeps a view of it.
         self._viewed: ref[torch.UntypedStorage] | None = None
 
@@ -109,13 +108,13 @@ class ParamGroup:
         format = self.format
         hop = self.routes[format.compute_dtype][-1]
         if self.node_copy is not None:
-            return hop.allocate(self.node_copy.finish(), pool, allocate)
+            return Gather(hop, self.node_copy.finish(), pool, allocate)
         shard = self.shard.read(pool)
         self.shard.note_copy()
         if isinstance(format, HookedFormat):  # its hooks decide anew each time what travels
             shard, layout = format.encode(shard, self.layout)
             hop = GatherHop(self.ranks, layout, shard.dtype, [], self.traffic, GATHER)
-        return hop.allocate(shard, pool, allocate)
+        return Gather(hop, shard, pool, allocate)
 
     def allocate_gather_of_values(self, is_rounded: bool, pool: BufferPool) -> Gather:
         """The shards' present values, perhaps rounded to the compute dtype. It takes a first hop itself."""
@@ -123,7 +122,7 @@ class ParamGroup:
         if copy := self._new_node_copy(dtype):
             copy.start(pool)
         shard = copy.finish() if copy else self.shard.read(pool)
-        return self.routes[dtype][-1].allocate(shard, pool, pool.accelerator.empty)
+        return Gather(self.routes[dtype][-1], shard, pool, pool.accelerator.empty)
 
     def free_copies(self) -> None:
         """Free what it keeps on the device between gathers."""
@@ -159,12 +158,12 @@ class ParamGroup:
         format = self.format
         return format if isinstance(format, HookedFormat) and buffer.dtype is torch.uint8 else None
 
-    def param_at(self, buffer: Tensor, offset: int) -> ShardedParam:
-        """The parameter that an element of an unsharded buffer belongs to."""
+    def counter_at(self, buffer: Tensor, offset: int) -> Tensor:
+        """The version counter of the weight that an element of an unsharded buffer belongs to."""
         if self.is_encoded and (hooked := self._hooked(buffer)):
-            return hooked.param_at(offset)
+            return hooked.param_at(offset).counter
         starts, positions = self.layout.by_start
-        return self.params[positions[bisect_right(starts, offset) - 1]]
+        return self._looks[positions[bisect_right(starts, offset) - 1]][0]
 
     def unsharded_params(self, buffer: Tensor, as_stored: bool = False) -> list[Tensor]:
         """A view of `buffer` for each parameter, with no autograd history yet.
@@ -173,14 +172,11 @@ class ParamGroup:
         """
         if self.is_encoded and (hooked := self._hooked(buffer)):
             return hooked.decode(buffer)
-        weights = []
-        for param, values, kind in zip(
-            self.params, aliases(buffer, self._places), self._classes, strict=True
-        ):
-            weight = param.counter.detach()
-            weight.data = values  # this keeps the version counter
-            weight.__dict__, weight.__class__ = param.attributes, kind
-            weights.append(weight)
+        weights = aliases(buffer, self._places)
+        for index, (counter, attributes, kind) in enumerate(self._looks):
+            weight = counter.detach()
+            weight.data = weights[index]  # this keeps the version counter
+            weight.__dict__, weight.__class__, weights[index] = attributes, kind, weight
         if self.is_encoded and not as_stored:
             return [param.encoding.show(weight) for param, weight in zip(self.params, weights, strict=True)]
         return weights

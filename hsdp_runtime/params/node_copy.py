@@ -33,7 +33,7 @@ class NodeCopy:
         shard = self._shard.read(pool)
         # Before the launch, since a collective in flight would count as another user of the shard's memory.
         self._shard.note_copy()
-        gather = hop.allocate(shard, pool, empty)
+        gather = Gather(hop, shard, pool, empty)
         self.values = empty(self._layout.width, hop.dtype)
         gather.launch()
         hop.traffic.issued(hop.kind, hop.nbytes)

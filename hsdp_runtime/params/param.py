@@ -68,9 +68,24 @@ class Scheduler(Protocol):
 
     def after_rebind(self, param: "ShardedParam", converts: bool) -> None: ...
 
+    def plan_reductions_anew(self) -> None: ...
+
 
 class ShardedParam:
     """`param` is the DTensor that users see, and `local` its part on this rank, a view of a flat shard."""
+
+    # Each step reads these. CPython also looks up all attributes slowly once an object has more than thirty.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "divisor",
+        "fills_zeros",
+        "grad_had_history",
+        "grad_spec",
+        "origin",
+        "param",
+        "spec",
+    )
 
     #: The scheduler of its unit, which sets this. It is weak, so that dropping a model frees it at once.
     scheduler: ref[Scheduler]
@@ -79,10 +94,6 @@ class ShardedParam:
     #: The model's mesh, if an earlier `hsdp()` sharded this parameter over only some of its ranks. The other
     #: ranks then have their own tensor under the same name, and nothing keeps the two equal.
     wider_topology: Topology | None = None
-    #: What the sum of the ranks' gradients is divided by, if not by their number.
-    divisor: float | None = None
-    #: Its gradient is zeros, and not None, where its unit has run but no rank has used it.
-    fills_zeros = False
     #: The program had its shard before `hsdp()`, and may still hold tensors that share its memory.
     is_adopted = False
 
@@ -129,7 +140,6 @@ class ShardedParam:
             self.rows = self._along(start + first, start + last)
         self.node_shape = torch.empty(self.shape, device="meta")[self.node_rows].shape
         self.local_shape = torch.empty(self.shape, device="meta")[self.rows].shape
-        self.local_stride = tensors.contiguous_strides(self.local_shape)
         home = "cpu" if options.cpu_offload else topology.device
         if has_values:
             value = torch.empty(self.shape, dtype=stored.dtype, device=topology.device)
@@ -154,6 +164,10 @@ class ShardedParam:
         self.grad_spec, self.grad_dtype = self.spec, stored.dtype
         self._poisoned, self.uninitialised = False, not has_values
         self.grad_had_history = False
+        #: What the sum of the ranks' gradients is divided by, if not by their number.
+        self.divisor: float | None = None
+        #: Its gradient is zeros, and not None, where its unit has run but no rank has used it.
+        self.fills_zeros = False
         #: Every unsharded weight shares this tensor's version counter, as if all were one parameter.
         self.counter = torch.empty(0, device=topology.device)
 
@@ -314,6 +328,8 @@ class ShardedParam:
 
     def keep_gradients_in(self, dtype: torch.dtype) -> None:
         self.grad_spec, self.grad_dtype = spec_with(self.spec, dtype), dtype
+        if scheduler := self.scheduler():
+            scheduler.plan_reductions_anew()
 
     def set_grad(self, grad: torch.Tensor | None) -> None:
         if self.grad_spec is self.spec:

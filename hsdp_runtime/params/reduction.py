@@ -1,9 +1,8 @@
 """The way of some gradients from autograd's unsharded tensors to the averaged shards in `.grad`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum
 from functools import reduce
-from operator import attrgetter
 from zlib import crc32
 
 import torch
@@ -14,12 +13,13 @@ from ..comm.collectives import REDUCE_SCATTER, SCATTER_OVER_REPLICAS
 from ..compat.tensors import aliases
 from ..errors import HSDPError
 from ..options import Policy
-from ..routes.layout import ShardLayout, layout_for
+from ..routes.layout import ShardLayout, layout_for, places_of
 from ..routes.reduce import AllReduce, AllReduceHop, Dtypes, Scatter, ScatterHop
 from .group import ParamGroup
 from .param import ShardedParam
 
-_divisor_of = attrgetter("divisor")
+#: Unsharded gradients. None stands for one that only other ranks have.
+ByParam = Mapping[ShardedParam, Tensor | None]
 
 
 class Stage(IntEnum):
@@ -29,6 +29,9 @@ class Stage(IntEnum):
     SCATTERED = 1
     AVERAGING = 2  # scaled, and on the second hop, which sums it over the replicas
     AVERAGED = 3
+
+
+SCATTERING, SCATTERED, AVERAGING, AVERAGED = Stage
 
 
 class Reduction:
@@ -62,16 +65,16 @@ class Reduction:
         )
         first_hop = self._plan_first_hop()
         self.hops = first_hop, self._plan_second_hop(first_hop.layout)
-        self._places = [
-            (param.local_shape, param.local_stride, offset)
-            for param, offset in zip(params, self.hops[1].layout.offsets, strict=True)
-        ]
+        shapes = tuple(param.local_shape for param in params)
+        self._places = places_of(shapes, tuple(self.hops[1].layout.offsets))
         #: Equal on ranks whose messages carry the same parameters.
         self.checksum = crc32(" ".join(param.name for param in params).encode())
         #: The flat shards of gradients at each stage.
         self.held: dict[Stage, list[Tensor]] = {}
         #: The parameters for which this rank has contributed a gradient.
         self.produced: set[ShardedParam] = set()
+        #: The last scale, with the tensor that an operator would otherwise make of it in every call.
+        self._last_scale: tuple[float, Tensor] | None = None
         self._scatter: Scatter | None = None
         self._average: Scatter | AllReduce | None = None
 
@@ -102,36 +105,39 @@ class Reduction:
 
     # The first hop
 
-    def prepare_scatter(self, grads: Sequence[Tensor | None], pool: BufferPool) -> Scatter:
-        """None stands for zeros. Nothing has changed if this raises."""
-        hop, earlier = self.hops[0], self.held.get(Stage.SCATTERED)
+    def prepare_scatter(self, grads: ByParam, pool: BufferPool) -> Scatter:
+        """A missing gradient counts as zeros. Nothing has changed if this raises."""
+        hop, earlier = self.hops[0], self.held.get(SCATTERED)
         # Adding to the sum of earlier micro-batches in place saves a second shard while this one travels.
         adds = hop.exchanges and self._sum_dtype is self.dtype
-        scatter = hop.allocate(grads, pool, earlier[0] if earlier and adds else None)
+        tensors = [grads.get(param) for param in self.params]
+        scatter = hop.allocate(tensors, pool, earlier[0] if earlier and adds else None)
         scatter.fill()
         return scatter
 
-    def start_scatter(self, scatter: Scatter, produced: Collection[ShardedParam]) -> None:
+    def start_scatter(self, scatter: Scatter, grads: ByParam) -> None:
         scatter.launch()
         if scatter.adds:
-            del self.held[Stage.SCATTERED]
-        self._scatter, self.held[Stage.SCATTERING] = scatter, [scatter.total]
-        self.produced.update(filter(produced.__contains__, self.params))
+            del self.held[SCATTERED]
+        self._scatter, self.held[SCATTERING] = scatter, [scatter.total]
+        for param in self.params:
+            if grads.get(param) is not None:
+                self.produced.add(param)
 
     def finish_scatter(self, pool: BufferPool) -> None:
         """Wait for the messages, and add their sum to that of earlier micro-batches."""
         if (scatter := self._scatter) is None:
             return
         scatter.wait()
-        totals = [*self.held.get(Stage.SCATTERED, ()), scatter.total]
+        totals = [*self.held.get(SCATTERED, ()), scatter.total]
         if len(totals) > 1 or scatter.has_sums:
             self._stream.keep(totals, *(transfer.sums for transfer in scatter.transfers))
             if len(totals) > 1 and totals[0].dtype is not self._sum_dtype:
                 wide = pool.accelerator.empty(len(scatter.total), self._sum_dtype)
                 totals = [self._stream.run(wide.copy_, totals[0]), *totals[1:]]
             totals = [self._stream.run(self._sum_up, scatter, totals)]
-        self._scatter, self.held[Stage.SCATTERED] = None, totals
-        del self.held[Stage.SCATTERING]
+        self._scatter, self.held[SCATTERED] = None, totals
+        del self.held[SCATTERING]
         for position in scatter.finish():
             raise HSDPError(
                 f"The gradient of '{self.params[position].name}' was overwritten while it was being sent. A "
@@ -149,15 +155,15 @@ class Reduction:
 
     def start_average(self, pool: BufferPool) -> None:
         """Scale, and start the sum over the replicas. While one is under way, newer gradients wait."""
-        if Stage.SCATTERED not in self.held or Stage.AVERAGING in self.held:
+        if SCATTERED not in self.held or AVERAGING in self.held:
             return
         (first, hop), empty = self.hops, pool.accelerator.empty
-        (total,) = self.held[Stage.SCATTERED] or [empty(first.layout.width, self.dtype)]
+        (total,) = self.held[SCATTERED] or [empty(first.layout.width, self.dtype)]
         if hop.ranks.size == 1 and not self.group.format.on_host:  # there are no replicas
             self._stream.keep(total)
             self._stream.run(self._scale_for_average, total)
-            self.held.setdefault(Stage.AVERAGED, []).append(total)
-            del self.held[Stage.SCATTERED]
+            self.held.setdefault(AVERAGED, []).append(total)
+            del self.held[SCATTERED]
             return
         is_too_wide = total.dtype is not self.dtype and hop.ranks.size > 1
         message = empty(len(total), self.dtype) if is_too_wide else total
@@ -167,8 +173,8 @@ class Reduction:
         self._stream.run(self._scale_and_launch, total, message, average)
         if hop.nbytes or is_cut:
             hop.traffic.issued(hop.kind, hop.nbytes)
-        self._average, self.held[Stage.AVERAGING] = average, [average.total]
-        del self.held[Stage.SCATTERED]
+        self._average, self.held[AVERAGING] = average, [average.total]
+        del self.held[SCATTERED]
 
     @property
     def _node_shapes(self) -> list[torch.Size]:
@@ -187,12 +193,15 @@ class Reduction:
 
     def _scale(self, total: Tensor, layout: ShardLayout, factor: float) -> None:
         """Multiply by `factor`, and divide by each parameter's divisor."""
-        divisors = [*map(_divisor_of, self.params)]
-        if len(set(divisors)) > 1:
+        divisors = [param.divisor for param in self.params]
+        if divisors.count(divisors[0]) < len(divisors):
             for divisor, offset, size in zip(divisors, layout.offsets, layout.chunks, strict=True):
                 total.narrow(0, offset, size).mul_(factor / (divisor or self._losses))
         elif (scale := factor / (divisors[0] or self._losses)) != 1:
-            total.mul_(scale)
+            if self._last_scale is None or self._last_scale[0] != scale:
+                wide = torch.promote_types(self._sum_dtype, torch.float32)
+                self._last_scale = scale, torch.tensor(scale, dtype=wide, device="cpu")
+            total.mul_(self._last_scale[1])
 
     def wait_for_average(self) -> None:
         average, self._average = self._average, None
@@ -201,23 +210,23 @@ class Reduction:
             average.finish()
 
     def finish_average(self, pool: BufferPool) -> None:
-        if Stage.AVERAGING in self.held:
+        if AVERAGING in self.held:
             self.wait_for_average()
-            totals = [self.group.format.store_gradient(total, pool) for total in self.held[Stage.AVERAGING]]
-            self.held.setdefault(Stage.AVERAGED, []).extend(totals)
-            del self.held[Stage.AVERAGING]
+            totals = [self.group.format.store_gradient(total, pool) for total in self.held[AVERAGING]]
+            self.held.setdefault(AVERAGED, []).extend(totals)
+            del self.held[AVERAGING]
 
     # The end of the way
 
     def merge_averages(self) -> None:
         """Keep one sum of what has been averaged. The reduce stream must have finished with it."""
-        if len(self.held.get(Stage.AVERAGED, ())) > 1:
-            self.held[Stage.AVERAGED] = [reduce(self._add, self.held[Stage.AVERAGED])]
+        if len(self.held.get(AVERAGED, ())) > 1:
+            self.held[AVERAGED] = [reduce(self._add, self.held[AVERAGED])]
 
     def publish(self, used: Sequence[bool]) -> list[ShardedParam]:
         """Add the gradients that some rank `used` to `.grad`, and return their parameters."""
         self.merge_averages()
-        (total,) = self.held[Stage.AVERAGED]
+        (total,) = self.held[AVERAGED]
         if self._root is not None:
             total = total.to(torch.promote_types(total.dtype, self.grad_dtype))
             self._scale(total, self.hops[1].layout, self._policy.grad_scale * self._root)
@@ -241,13 +250,13 @@ class Reduction:
     ) -> None:
         """See `Gradients.discard`."""
         if all(param in params and param not in zeroed for param in self.params):
-            stages = [max(stage, Stage.SCATTERED) for stage in self.held] if keeps_stages else []
+            stages = [max(stage, SCATTERED) for stage in self.held] if keeps_stages else []
             self.held, self.produced = {stage: [] for stage in stages}, set()
             self._scatter = self._average = None
             return
         for index, param in enumerate(self.params):
             for stage, totals in self.held.items() if param in params else ():
-                layout = self.hops[stage >= Stage.AVERAGING].layout
+                layout = self.hops[stage >= AVERAGING].layout
                 for total in totals:
                     total.narrow(0, layout.offsets[index], layout.chunks[index]).zero_()
         self.produced -= {param for param in params if param not in zeroed}

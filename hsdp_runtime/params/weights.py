@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -13,12 +12,10 @@ from ..compat.autograd import internal
 from ..compat.tensors import get_data, version_of
 from ..errors import HSDPError
 from ..options import Policy
-from ..routes.gather import Allocate, Gather
+from ..routes.gather import Gather
 from .edits import Edits
 from .group import ParamGroup
 from .param import ShardedParam
-
-_epoch_of = attrgetter("shard.epoch.value")
 
 
 class Residency(IntEnum):
@@ -26,6 +23,9 @@ class Residency(IntEnum):
     GATHERING = 1
     UNSHARDED = 2
     FULL_PRECISION = 3  # inside `unsharded()`, from whose buffers they are cast with no communication
+
+
+SHARDED, GATHERING, UNSHARDED, FULL_PRECISION = Residency
 
 
 class Weights:
@@ -44,7 +44,7 @@ class Weights:
     ) -> None:
         self._params, self._groups, self._policy, self._traffic = params, groups, policy, traffic
         self.pool, self.edits = pool, Edits(params)
-        self.residency = Residency.SHARDED
+        self.residency = SHARDED
         #: One flat buffer for each group, while unsharded.
         self.buffers: list[Tensor] = []
         #: The same in the shards' own dtypes, inside `unsharded()`.
@@ -79,8 +79,8 @@ class Weights:
     def views(self, buffers: Sequence[Tensor], as_stored: bool = False) -> list[Tensor]:
         """The unsharded value of each parameter."""
         weights: list[Tensor] = []
-        for group, buffer in zip(self._groups, buffers, strict=True):
-            weights += group.unsharded_params(buffer, as_stored)
+        for index, group in enumerate(self._groups):
+            weights += group.unsharded_params(buffers[index], as_stored)
         return weights
 
     # Whether they are current
@@ -90,23 +90,25 @@ class Weights:
 
         Returns the epochs of the groups.
         """
-        epochs = [*map(_epoch_of, self._groups)]
-        if epochs == self._counted_at:
-            return epochs
-        self._counted_at = epochs
+        epochs = [group.shard.epoch.value for group in self._groups]
+        if epochs != self._counted_at:
+            self._counted_at = epochs
+            self._outdate_written()
+        return self._counted_at
+
+    def _outdate_written(self) -> None:
         # A write through `.data` does not count, as with a plain tensor.
         if written := [param for param in self._params if param.version != version_of(param.param)]:
             for param in written:
                 param.version, param.uninitialised = version_of(param.param), False
             self.edits.outdate(written)
-        return epochs
 
     @property
     def is_lacking(self) -> bool:
         """Whether a use needs a gather first."""
-        if self.residency is Residency.SHARDED:
+        if self.residency is SHARDED:
             return bool(self._params)
-        return self.residency is not Residency.FULL_PRECISION and self.count_writes() != self._gathered_at
+        return self.residency is not FULL_PRECISION and self.count_writes() != self._gathered_at
 
     def copied_groups(self, only_node_copies: bool) -> list[tuple[int, ParamGroup]]:
         """The groups, with their indices, of which the next forward would use an existing copy."""
@@ -177,9 +179,6 @@ class Weights:
         """A device's allocator caches by itself, and a pool of units that stay would never shrink."""
         return self._policy.reshards_after_forward and not self.pool.accelerator.asynchronous
 
-    def _allocate(self, allocate: Allocate) -> list[Gather]:
-        return [group.allocate_gather(self.pool, allocate) for group in self._groups]
-
     def _launch(self, gathers: list[Gather]) -> list[Gather]:
         size = 0
         for gather in gathers:
@@ -190,50 +189,54 @@ class Weights:
 
     @internal("gather")
     def start_gather(self) -> None:
-        if self.residency is not Residency.SHARDED:
+        if self.residency is not SHARDED:
             self.reshard()
         if not self._policy.reduces_each_backward:
             self._hooked_shards = {
                 each: each.local.clone() for each in self._params if each.encoding.has_hooks
             }
+        pool, gathers = self.pool, []
         for group in self._groups:
             if group.node_copy is None:
                 group.shard.note_no_copy()
-        allocate = self.pool.take if self._is_pooled else self.pool.accelerator.empty
-        self._incoming = self._launch(self._allocate(allocate))
-        self._gathered_at, self.residency = self.count_writes(), Residency.GATHERING
+            gathers.append(
+                group.allocate_gather(pool, pool.take if self._is_pooled else pool.accelerator.empty)
+            )
+        self._incoming = self._launch(gathers)
+        self._gathered_at, self.residency = self.count_writes(), GATHERING
 
     @internal("unpack")
     def finish_gather(self) -> None:
-        gathers, self._incoming, self.residency = self._incoming, [], Residency.SHARDED
+        gathers, self._incoming, self.residency = self._incoming, [], SHARDED
         try:
-            self.buffers = [
-                group.reclaim(gather.finish()) for group, gather in zip(self._groups, gathers, strict=True)
-            ]
+            self.buffers = [group.reclaim(gathers[at].finish()) for at, group in enumerate(self._groups)]
         except Exception:
             for gather in gathers:
                 gather.discard()
             raise
-        self.residency = Residency.UNSHARDED
+        self.residency = UNSHARDED
         if not self._traffic.peak_resident_bytes:
             self._traffic.peak_resident_bytes = sum(buffer.nbytes for buffer in self.buffers)
 
     @internal("gather")
     def serve_gather(self) -> None:
         """Take part in a gather that only other ranks need."""
-        for gather in self._launch(self._allocate(self.pool.accelerator.empty)):
+        pool = self.pool
+        for gather in self._launch(
+            [each.allocate_gather(pool, pool.accelerator.empty) for each in self._groups]
+        ):
             gather.discard()
 
     def reshard(self) -> None:
         buffers, gathers, self.buffers, self._incoming = self.buffers, self._incoming, [], []
-        if self.residency is Residency.FULL_PRECISION:
+        if self.residency is FULL_PRECISION:
             return
-        self.residency, self._hooked_shards = Residency.SHARDED, {}
+        self.residency, self._hooked_shards = SHARDED, {}
         for gather in gathers:
             gather.discard()
-        for group, buffer in zip(self._groups, buffers, strict=False):
+        for index, buffer in enumerate(buffers):
             if not (self._is_pooled and self.pool.give_back(buffer)):
-                group.release(buffer)
+                self._groups[index].release(buffer)
 
     # Inside `unsharded()`
 
@@ -246,13 +249,13 @@ class Weights:
         return buffers
 
     def enter_full_precision(self, readonly: bool) -> None:
-        self.full_precision, self.residency = self.gather_full_precision(readonly), Residency.FULL_PRECISION
+        self.full_precision, self.residency = self.gather_full_precision(readonly), FULL_PRECISION
         self._gathered_at, self.is_readonly = self.count_writes(), readonly
 
     def leave_full_precision(self) -> None:
         self.edits.take()
         self.is_readonly = False
-        self.full_precision, self.edited_wholes, self.residency = [], set(), Residency.SHARDED
+        self.full_precision, self.edited_wholes, self.residency = [], set(), SHARDED
 
     @internal()
     def refresh_full_precision(self) -> None:

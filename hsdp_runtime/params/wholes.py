@@ -8,7 +8,7 @@ from torch import Tensor
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import GATHER, GATHER_OVER_REPLICAS, Communicator, Traffic
 from ..compat.tensors import copy_all
-from ..routes.gather import GatherHop
+from ..routes.gather import Gather, GatherHop
 from ..routes.layout import layout_for
 from .param import ShardedParam
 
@@ -48,7 +48,7 @@ class WholeGather:
         # A direct copy from the host cannot cast, so each part first lands in this.
         needs_landing = parts[0].device != shard.device and parts[0].dtype is not dtype
         landing = accelerator.empty(max(part.numel() for part in parts) * needs_landing, parts[0].dtype)
-        self._gather = hop.allocate(shard, self._pool, accelerator.empty)
+        self._gather = Gather(hop, shard, self._pool, accelerator.empty)
         self._shapes, self._in_use = shapes, (parts, landing)
         if layout.width:
             accelerator.gather_stream.run(_fill, targets, parts, landing)

@@ -33,17 +33,17 @@ class GatherHop:
         #: The size of its messages.
         self.nbytes = ranks.size * layout.width * dtype.itemsize if ranks.size > 1 else 0
         arriving = capacity(ranks.size * layout.packed_width) + layout.unsharded_numel * bool(layout.large)
-        #: What `allocate` takes.
+        #: What a `Gather` takes.
         self.bytes_to_allocate = arriving * dtype.itemsize + layout.width * sum(
             each.itemsize for each in casts or ()
         )
 
-    def allocate(self, shard: Tensor, pool: BufferPool, allocate: Allocate) -> "Gather":
-        return Gather(self, shard, pool, allocate)
-
 
 class Gather:
-    """One use of a `GatherHop`. Small tensors arrive in `message`, and large ones in place in `buffer`."""
+    """One use of a `GatherHop`, which allocates when it is made and communicates only from `launch` on.
+
+    Small tensors arrive in `message`, and large ones in place in `buffer`.
+    """
 
     __slots__ = ("_allocate", "_pool", "buffer", "hop", "message", "transfer")
 

@@ -1,6 +1,7 @@
 """Where a group's tensors lie: in each rank's flat shard, in messages, and in the unsharded buffer."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -9,7 +10,7 @@ import torch
 
 from ..comm.cpu.copies import packing_class
 from ..comm.packing import WEIGHT_ALIGNMENT, Packing, chunk_numel, round_up
-from ..compat.tensors import contiguous_strides
+from ..compat.tensors import Geometry, contiguous_strides
 
 # HCCL prefers each rank's part of a message in multiples of 512 bytes.
 _ALIGNMENT_BYTES = 512
@@ -167,9 +168,15 @@ class ShardLayout:
         return rows
 
 
+@lru_cache(maxsize=1024)
+def places_of(shapes: tuple[torch.Size, ...], starts: tuple[int, ...]) -> Sequence[Geometry]:
+    """Of contiguous tensors in a flat one. Repeated blocks share the result."""
+    return [(shape, contiguous_strides(shape), start) for shape, start in zip(shapes, starts, strict=True)]
+
+
 def _views(flat: torch.Tensor, starts: list[int], shapes: Sequence[torch.Size]) -> list[torch.Tensor]:
-    base, places = flat.storage_offset(), zip(starts, shapes, strict=True)
-    return [flat.as_strided(shape, contiguous_strides(shape), base + start) for start, shape in places]
+    base, places = flat.storage_offset(), places_of(tuple(shapes), tuple(starts))
+    return [flat.as_strided(shape, strides, base + start) for shape, strides, start in places]
 
 
 _in_use: WeakValueDictionary[object, ShardLayout] = WeakValueDictionary()

@@ -5,7 +5,6 @@ Only the first two steps may run out of memory, so a rank never issues half of a
 
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -76,7 +75,9 @@ class ScatterHop:
         ]
         self.receiving = whole + self.staging if self.exchanges else []
         self.nbytes = ranks.size * layout.width * itemsize if (also or ranks).size > 1 else 0
-        pooled = sum(map(capacity, [ranks.size * layout.packed_width, *self.staging]))
+        #: The sizes of the buffers that come from the pool: the packed message's, then the staging ones'.
+        self.pooled = [ranks.size * layout.packed_width] * bool(layout.packed_width) + self.staging
+        pooled = sum(map(capacity, self.pooled))
         zeros = ranks.size * (layout.width - layout.packed_width)
         #: What `allocate` takes on a rank that has no gradients.
         self.bytes_to_allocate = (
@@ -101,14 +102,12 @@ class Scatter:
         #: This rank's flat shard of the sum, once `add_up` has run.
         self.total = empty(layout.width, hop.dtypes.total) if earlier is None else earlier
         self.transfers = [Transfer(hop.traffic.labels[hop.kind])]
-        self._pooled = [pool.take(ranks * layout.packed_width, dtype)] if layout.packed_width else []
-        self._pooled += [pool.take(numel, dtype) for numel in hop.staging]
+        self._pooled = [pool.take(numel, dtype) for numel in hop.pooled]
         self._received = [empty(numel, dtype) for numel in hop.receiving]
         #: Flat, padded memory for each large tensor, or None until `fill` if its own will do.
-        self._large = [
-            None if self._can_send(at, ranks * chunk) else empty(ranks * chunk, dtype)
-            for at, _, chunk in layout.large
-        ]
+        self._large: list[Tensor | None] = []
+        for at, _, chunk in layout.large:
+            self._large.append(None if self._can_send(at, ranks * chunk) else empty(ranks * chunk, dtype))
         self._in_place: list[tuple[int, Tensor, int]] = []
         self._error: str | None = None
 
@@ -173,9 +172,8 @@ class Scatter:
         ranks = self.hop.ranks
         if not self.adds:
             return ranks.reduce_scatter(transfer, totals, messages, received)
-        for total, message, rows in zip(totals, messages, received, strict=False):
-            ranks.all_to_all(transfer, rows, message)
-            transfer.sums.append(partial(_add_rows, total, rows.view(ranks.size, -1)))
+        for parts in zip(totals, messages, received, strict=False):
+            ranks.exchange(transfer, *parts, adds=True)
 
     def _send_in_pieces(self, parts: list[tuple[Tensor, Tensor]]) -> None:
         """On the reduce stream, copy into one buffer while the other one travels."""
@@ -226,10 +224,6 @@ class Scatter:
         if error is not None:
             raise torch.OutOfMemoryError(error)
         return [position for position, tensor, version in sent if version_of(tensor) != version]
-
-
-def _add_rows(total: Tensor, rows: Tensor) -> None:
-    total.add_(rows.sum(0, dtype=total.dtype))
 
 
 class AllReduceHop:

@@ -44,14 +44,13 @@ def reuse_arguments(unit: Unit, weights: list[torch.Tensor]) -> None:
         number = autograd.running_node_number() or 0
         originals = [node for node in earlier if autograd.number_of(node) < number][-1:]
     elif isinstance(replaying, BackwardCFunction):
-        edges = [
-            (node, at) for node, at in replaying.next_functions if node is not None and node in unit.nodes
-        ]
+        nodes = set(unit.nodes)
+        edges = [(node, at) for node, at in replaying.next_functions if node in nodes]
         originals = [node for node, _ in edges[:1]]
         lost = [at for node, at in edges if node is originals[0] and node.weights[at]() is None]
         if lost and autograd.backward_serves_all_leaves():
             name = type(replaying).__name__.removesuffix("Backward")
-            originals[0].lost = LostArguments(name, lost, [*unit.nodes][-1])
+            originals[0].lost = LostArguments(name, lost, unit.nodes[-1])
     else:
         return
     for node in originals:

@@ -1,10 +1,8 @@
 """A model's way through backward: the calls that it has to visit, and the node that ends each of them."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
-from itertools import compress
 from math import inf
-from operator import attrgetter
 from typing import Any
 from weakref import ref
 
@@ -12,6 +10,7 @@ import torch
 
 from ..compat import autograd
 from ..compat.autograd import backward_id, backward_serves_all_leaves
+from ..compat.subclasses import plain_functions
 from ..errors import HSDPError
 from ..params.gradients import Late
 from ..params.param import ShardedParam
@@ -20,11 +19,11 @@ from .coordinator import Coordinator
 from .direct import finish_late_gradients
 from .hooks import run_hooks_of_call, shield_hooks
 from .reducer import Reducer
-from .residency import Phase, ResidencyManager
+from .residency import BACKWARD, FORWARD, IDLE, REPLAY, ResidencyManager
 from .step import State, Step
 from .unit import Unit
 
-_requires_grad, _unit_of = attrgetter("requires_grad"), attrgetter("unit")
+_require_grad = torch.Tensor.requires_grad_
 
 
 class Call:
@@ -42,7 +41,7 @@ class Call:
         self.until = start
         #: The id of the backward that replays this call.
         self.replayed_in = backward_id()
-        self.phase = Phase.FORWARD if self.replayed_in == -1 else Phase.REPLAY
+        self.phase = FORWARD if self.replayed_in == -1 else REPLAY
         #: The weights were read from outside the unit's own call.
         self.borrowed = borrowed
         #: The call that ended before this one, among those that backward will visit.
@@ -52,7 +51,7 @@ class Call:
 
     @property
     def place(self) -> str:
-        return f"{'replay' if self.phase is Phase.REPLAY else 'forward'} of '{self.unit.name}'"
+        return f"{'replay' if self.phase is REPLAY else 'forward'} of '{self.unit.name}'"
 
     def next_in_backward(self, count: int) -> list[Unit]:
         """The next other units whose weights backward needs."""
@@ -88,7 +87,7 @@ class Backward:
         #: The last call of the latest forward, from which a replay finds the call that it repeats.
         self.last_call: Call | None = None
         #: How many calls of each unit have had a forward but no backward in this step.
-        self.awaited: Counter[Unit] = Counter()
+        self.awaited: defaultdict[Unit, int] = defaultdict(int)
         #: Counts the outermost backwards.
         self.serial = 0
         self._cursor: Call | None = None
@@ -110,9 +109,10 @@ class Backward:
 
     def enter(self) -> None:
         """Make sure that the running backward tells us when it ends."""
-        task = backward_id()
-        if task in self._running:
-            return
+        if (task := backward_id()) not in self._running:
+            self._begin(task)
+
+    def _begin(self, task: int) -> None:
         if self._outermost is not None and self._outermost() is None:
             self.recover()
         outermost = not self._running
@@ -149,7 +149,10 @@ class Backward:
         return "backward" if self._reached is None else f"backward of '{self._reached.unit.name}'"
 
     def is_open(self, unit: Unit) -> bool:
-        return unit in map(_unit_of, self.open_calls)
+        for call in self.open_calls:  # noqa: SIM110  a generator takes several times as long
+            if call.unit is unit:
+                return True
+        return False
 
     @property
     def has_borrowed(self) -> bool:
@@ -169,13 +172,13 @@ class Backward:
         self.enter()
         if call in self.open_calls:
             return
-        unit, residency, is_replay = call.unit, self._residency, call.phase is Phase.REPLAY
+        unit, residency, is_replay = call.unit, self._residency, call.phase is REPLAY
         moves_on = not call.borrowed and not (is_replay and self.is_open(unit))
         place = (self._original(call) if is_replay else call) if moves_on else None
         if place is not None:
             self._visit_idle_calls(place.end)
-            later = [other for other in self.open_calls if other.until > place.end]
-            self._close([other for other in later if not (other.borrowed and other.unit is unit)])
+            if later := [other for other in self.open_calls if other.until > place.end]:
+                self._close([other for other in later if not (other.borrowed and other.unit is unit)])
             self._reached, self._cursor = place, place.previous
             residency.ahead = place.next_in_backward(unit.policy.prefetch)
         call.opened_in, self.open_calls[call] = self.serial, backward_id()
@@ -186,13 +189,13 @@ class Backward:
             if backward_serves_all_leaves():
                 self._must_reduce.add(unit)
                 self.awaited[unit] -= 1
-            residency.unshard(unit, Phase.BACKWARD, prefetch=True)
+            residency.unshard(unit, BACKWARD, prefetch=True)
 
     def _visit_idle_calls(self, after: float) -> None:
         """A call that left no node on this rank may have left some on others, which gather and reduce."""
         call = self._reached and self._reached.previous
         while call is not None and call.end > after:
-            if call.phase is Phase.IDLE and call.opened_in != self.serial and backward_serves_all_leaves():
+            if call.phase is IDLE and call.opened_in != self.serial and backward_serves_all_leaves():
                 self.open(call)
             call = call.previous
 
@@ -297,14 +300,20 @@ class Backward:
             with torch.enable_grad():
                 return self.connect(call, weights)
         unit = call.unit
-        trainable = list(map(_requires_grad, unit.shards))
-        if throwaway:
-            for weight in compress(weights, trainable):
-                torch.Tensor.requires_grad_(weight)
-        elif any(trainable):
-            state = (self, call, list(compress(unit.params, trainable)), tuple(compress(weights, trainable)))
-            add_history(state, *compress(unit.shards, trainable))  # it returns the same objects
-            if call.phase is Phase.REPLAY and (call.borrowed or not autograd.enclosing_saved_tensor_hooks()):
+        params, shards, trainable = [], [], []
+        with plain_functions():
+            for index, shard in enumerate(unit.shards):
+                if not shard.requires_grad:
+                    continue
+                if throwaway:
+                    _require_grad(weights[index])
+                else:
+                    params.append(unit.params[index])
+                    shards.append(shard)
+                    trainable.append(weights[index])
+        if trainable:
+            add_history((self, call, params, tuple(trainable)), *shards)  # it returns the same objects
+            if call.phase is REPLAY and (call.borrowed or not autograd.enclosing_saved_tensor_hooks()):
                 reuse_arguments(unit, weights)
         if unit.is_parallel:
             return [param.as_parallel(weight) for param, weight in zip(unit.params, weights, strict=True)]
@@ -328,7 +337,7 @@ class PostBackwardFunction(torch.autograd.Function):
         ctx.progress, ctx.call, ctx.params, weights = state
         ctx.weights = list(map(ref, weights))
         ctx.ran_in, ctx.lost = (), None  # the ids of backwards, and a note from `reuse_arguments`
-        ctx.call.unit.nodes[ctx] = None
+        ctx.call.unit.add_node(ctx)
         ctx.set_materialize_grads(False)
         return weights
 
@@ -336,7 +345,7 @@ class PostBackwardFunction(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, ...]:
         call, progress = ctx.call, ctx.progress
         shards = call.unit.shards
-        arrived = {param: grad for param, grad in zip(ctx.params, grads, strict=True) if grad is not None}
+        arrived = {param: grad for at, param in enumerate(ctx.params) if (grad := grads[at]) is not None}
         if not backward_serves_all_leaves():
             for param, (node, _) in zip(ctx.params, ctx.next_functions, strict=True):
                 if not _is_wanted(param, node):
@@ -345,7 +354,7 @@ class PostBackwardFunction(torch.autograd.Function):
         if ctx.lost:
             ctx.lost.require_gradients(grads)
         progress.open(call)
-        if any(map(autograd.gradient_hooks, shards)) or any(map(autograd.accumulation_hooks, shards)):
+        if autograd.any_has_hooks(shards):
             for shard in shards:
                 shield_hooks(shard)
             arrived = run_hooks_of_call(ctx, arrived, call.unit)

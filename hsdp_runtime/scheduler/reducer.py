@@ -13,6 +13,7 @@ import torch
 
 from ..comm.accelerator import BufferPool
 from ..compat.autograd import accumulation_hooks, internal
+from ..compat.subclasses import plain_functions
 from ..errors import HSDPError
 from ..params.gradients import Trainable
 from ..params.param import ShardedParam
@@ -161,7 +162,8 @@ class Reducer:
         units, self.pending = self.pending, {}
         self._pool.end_step()
         try:
-            return [param.param for reduction, flags in used.items() for param in reduction.publish(flags)]
+            with plain_functions():
+                return [param.param for each, flags in used.items() for param in each.publish(flags)]
         except Exception:
             for unit in units:
                 unit.gradients.discard()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from enum import IntEnum
 from functools import partial
 
-from ..params.weights import Residency
+from ..params.weights import FULL_PRECISION, GATHERING, SHARDED
 from .coordinator import Lockstep
 from .step import Step
 from .unit import Unit
@@ -20,6 +20,10 @@ class Phase(IntEnum):
     IDLE = 1  # a forward that trains, but left no graph on this rank
     REPLAY = 2  # a forward that a checkpoint runs again during backward
     BACKWARD = 3
+
+
+# These are much quicker to read than the attributes of an enum.
+FORWARD, IDLE, REPLAY, BACKWARD = Phase
 
 
 class ResidencyManager:
@@ -64,19 +68,19 @@ class ResidencyManager:
     def unshard(self, unit: Unit, phase: Phase, prefetch: bool = False) -> None:
         """Have the unit's buffers ready on the current stream. With `prefetch`, start on those ahead too."""
         self.evict(unit)
-        weights, forward, sync = unit.weights, phase is Phase.FORWARD, self._step.sync
-        if weights.residency is Residency.FULL_PRECISION:
+        weights, forward, sync = unit.weights, phase is FORWARD, self._step.sync
+        if weights.residency is FULL_PRECISION:
             weights.refresh_full_precision()
             if forward or not weights.buffers:
                 weights.cast_full_precision()
-        elif (phase is not Phase.BACKWARD or unit.structure.backward_reads_weights) and weights.is_lacking:
+        elif (phase is not BACKWARD or unit.structure.backward_reads_weights) and weights.is_lacking:
             unit.coordinator.mode.admit_gather(unit, forward, sync)
             self._start(unit)
         # The next gathers are issued before the wait for this one, so that the link never stands idle.
         for other in self.ahead if prefetch else ():
             if other.weights.is_lacking and other.coordinator.mode.admit_prefetch(other, forward, sync):
                 self._start(other)
-        if weights.residency is Residency.GATHERING:
+        if weights.residency is GATHERING:
             weights.finish_gather()
 
     def _start(self, unit: Unit) -> None:
@@ -87,7 +91,7 @@ class ResidencyManager:
 
     def serve(self, unit: Unit) -> None:
         """Inside `join()`, take part in a gather that others asked for, and keep it if it is needed soon."""
-        if unit in self.ahead and unit.weights.residency is Residency.SHARDED:
+        if unit in self.ahead and unit.weights.residency is SHARDED:
             self._start(unit)
         else:
             self._issue(unit, unit.weights.serve_gather)
@@ -151,7 +155,7 @@ class ResidencyManager:
         for unit in self.ahead:
             if unit in self.evictable and unit not in self._holds:
                 self.reshard(unit)
-            elif unit.weights.residency is Residency.GATHERING:
+            elif unit.weights.residency is GATHERING:
                 unit.weights.finish_gather()
         self.ahead = []
         self._finish_first_hops()
@@ -185,10 +189,10 @@ class ResidencyManager:
         """The shards have changed: reshard what is idle, and bring the weights in use up to date."""
         self.reshard_idle()
         for unit in list(self._holds):
-            if unit.weights.residency is Residency.FULL_PRECISION:
+            if unit.weights.residency is FULL_PRECISION:
                 unit.weights.refresh_full_precision()
             elif unit.weights.buffers:
-                self.unshard(unit, Phase.FORWARD)
+                self.unshard(unit, FORWARD)
 
     def start_afresh(self) -> None:
         """The ranks have issued different collectives, so no copy of the shards can be trusted."""

@@ -16,7 +16,7 @@ from ..params.weights import Residency
 from .backward import Backward, Call
 from .coordinator import Coordinator, Lockstep
 from .reducer import Reducer
-from .residency import Phase, ResidencyManager
+from .residency import FORWARD, REPLAY, ResidencyManager
 from .step import State, Step
 from .unit import Unit
 
@@ -37,7 +37,8 @@ class ForwardOrder:
         if unit is not self._recent[1]:
             self._after[self._recent] = unit
             self._recent = (self._recent[1], unit)
-        pair, units = self._recent, list[Unit]()
+        pair = self._recent
+        units: list[Unit] = []
         while len(units) < count and (following := self._after.get(pair)) is not None:
             units.append(following)
             pair = (pair[1], following)
@@ -148,10 +149,10 @@ class Runtime:
     def begin_forward(self, unit: Unit, entry: object, borrowed: bool = False) -> Call:
         """Unshard `unit`, which is entered at the module that `entry` stands for."""
         call, residency, mode = self.new_call(unit, borrowed), self.residency, self.coordinator.mode
-        if call.phase is Phase.REPLAY:  # it leaves the recorded order and backward's predictions alone
+        if call.phase is REPLAY:  # it leaves the recorded order and backward's predictions alone
             self.backward.enter()
             if not (unit.weights.buffers and self.backward.is_open(unit)):
-                residency.unshard(unit, Phase.REPLAY)
+                residency.unshard(unit, REPLAY)
             return call
         if not (self.stack and self.step.is_in(State.FORWARD)):  # a pass whose first gather raised has no end
             self._begin_pass(unit, entry)
@@ -164,7 +165,7 @@ class Runtime:
                 mode.note_order(self._last_unit.id, unit.id)
             self._last_unit = unit
             residency.ahead = self._orders[mode].advance(unit, unit.policy.prefetch)
-        residency.unshard(unit, Phase.FORWARD, prefetch=is_recorded)
+        residency.unshard(unit, FORWARD, prefetch=is_recorded)
         if not borrowed:
             self._share_reduction(call, entry)
             self.backward.awaited[unit] += torch.is_grad_enabled() or in_custom_function()
@@ -201,7 +202,7 @@ class Runtime:
     def refresh_views(self, unit: Unit) -> None:
         """A view that the program has kept may be read before its unit runs, and must show new weights."""
         if unit in self.reducer.viewed:
-            self.residency.unshard(unit, Phase.FORWARD)
+            self.residency.unshard(unit, FORWARD)
 
     def _tail(self) -> list[Unit]:
         """The units that backward starts with."""
@@ -230,7 +231,7 @@ class Runtime:
 
     def end_forward(self, call: Call, has_backward: bool) -> None:
         call.end = next(self._clock)
-        if has_backward and call.phase is not Phase.REPLAY:
+        if has_backward and call.phase is not REPLAY:
             call.previous, self._last_call = self._last_call, call
 
     def end_pass(self, outermost: Unit, outputs: Sequence[torch.Tensor] | None) -> None:

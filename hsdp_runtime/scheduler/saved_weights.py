@@ -1,41 +1,48 @@
 """Keeps a unit's weights out of the autograd graph, and unshards them again when backward reads one."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..compat.autograd import SavedTensorHooks, backward_id, count_modes, internal
+from ..compat.autograd import SavedTensorHooks, backward_id, internal
 from ..compat.checkpointing import Operator, OperatorMode, never_compile
-from ..compat.subclasses import Blueprint, is_wrapper, take_apart
-from ..compat.tensors import Geometry, Spec, base_of, local_of, make_dtensor, spec_of, storage_id, version_of
+from ..compat.subclasses import is_wrapper, take_apart
+from ..compat.tensors import alias, base_of, local_of, make_dtensor, spec_of, storage_id, version_of
 from ..errors import HSDPError
 from .backward import Call
-from .residency import Phase
+from .residency import REPLAY
 from .runtime import Runtime
 
+_dtype_of = attrgetter("dtype")
 
-class _SavedWeight:
+
+class _SavedWeight(NamedTuple):
     """Where a weight, or a view of one, lies in its unit's buffers."""
 
-    #: For a cast of the weight: its dtype, and the view of the cast that was saved.
-    cast: tuple[torch.dtype, Geometry] | None = None
-    spec: Spec | None = None
-    #: For a view of packed bytes: the dtype that it reads them as.
-    dtype: torch.dtype | None = None
-
-    def __init__(self, group: int, geometry: Geometry, counter: torch.Tensor) -> None:
-        self.group, self.geometry = group, geometry
-        #: A tensor with the parameter's version counter, and the version when it was saved.
-        self.counter, self.version = counter, version_of(counter)
+    group: int
+    shape: Sequence[int]
+    stride: Sequence[int]
+    offset: int
+    #: A tensor with the parameter's version counter, and the version when it was saved.
+    counter: Tensor
+    version: int
 
 
-class _SavedSubclass(NamedTuple):
-    """A quantised weight, whose inner tensors are saved one by one."""
+class _MadeFromWeights(NamedTuple):
+    """A cast, a DTensor or a quantised tensor, which `build` makes again from the saved `parts`."""
 
-    blueprint: Blueprint
+    build: Callable[..., Tensor]
     parts: list[Any]
+
+
+# A named tuple's own constructor is a Python function, which takes twice as long.
+_saved_weight: Callable[[tuple[Any, ...]], _SavedWeight] = partial(tuple.__new__, _SavedWeight)
 
 
 class SavedWeightHooks:
@@ -44,69 +51,72 @@ class SavedWeightHooks:
     __slots__ = ("_call", "_groups", "_is_plain", "_may_cast", "_outer", "_runtime", "casts")
 
     def __init__(self, runtime: Runtime, call: Call, outer: SavedTensorHooks | None) -> None:
-        self._runtime, self._call = runtime, call
-        self._groups = {storage_id(buffer): index for index, buffer in enumerate(call.unit.weights.buffers)}
+        self._runtime, self._call, unit = runtime, call, call.unit
+        #: The storage of each group's buffer.
+        self._groups = [*map(storage_id, unit.weights.buffers)]
         parent = outer and getattr(outer[0], "__self__", None)
         self._outer: Any = parent._outer if isinstance(parent, SavedWeightHooks) else outer
         #: The weights behind the casts that a `CastWatcher` has seen.
         self.casts: WeakKeyDictionary[torch.UntypedStorage, _SavedWeight] | None = None
-        self._is_plain = not (call.unit.is_parallel or call.unit.is_encoded)
-        self._may_cast = torch.float32 in [buffer.dtype for buffer in call.unit.weights.buffers]
+        self._is_plain = not (unit.is_parallel or unit.is_encoded)
+        self._may_cast = torch.float32 in map(_dtype_of, unit.weights.buffers)
 
-    def locate(self, tensor: torch.Tensor) -> _SavedWeight | None:
+    def locate(self, tensor: Tensor) -> _SavedWeight | None:
         """The place of a weight or a view of one."""
-        if (group := self._groups.get(storage_id(tensor))) is None:
+        if (storage := storage_id(tensor)) not in self._groups:
             return None
-        unit, dtype, offset = self._call.unit, tensor.dtype, int(tensor.storage_offset())
-        buffer = unit.weights.buffers[group]
+        unit, group, dtype = self._call.unit, self._groups.index(storage), tensor.dtype
+        buffer, offset = unit.weights.buffers[group], int(tensor.storage_offset())
         # A complex view may be conjugated lazily, which its geometry does not tell.
         if dtype is not buffer.dtype or dtype.is_complex:
             return None
-        counter = unit.groups[group].param_at(buffer, offset).counter
-        return _SavedWeight(group, (tensor.shape, tensor.stride(), offset), counter)
+        counter = unit.groups[group].counter_at(buffer, offset)
+        return _saved_weight((group, tensor.shape, tensor.stride(), offset, counter, version_of(counter)))
 
     @never_compile  # inside a compiled module, the layers that the compiler skips call this hook
-    def pack(self, tensor: torch.Tensor) -> Any:
+    def pack(self, tensor: Tensor) -> Any:
         try:
             if not self._is_plain or (self._may_cast and tensor.itemsize == 2):
-                saved = self._as_weight(tensor)
-            else:
-                saved = self.locate(tensor) if storage_id(tensor) in self._groups else None
-            if saved is not None:
+                if saved := self._as_weight(tensor):
+                    return saved
+            elif storage_id(tensor) in self._groups and (saved := self.locate(tensor)):
                 return saved
         except RuntimeError:  # it has no storage
             pass
-        # Detached, since an output that is saved as it is would keep its own node alive.
-        return self._outer[0](tensor) if self._outer else (tensor.detach(), version_of(tensor))
+        if self._outer:
+            return self._outer[0](tensor)
+        # Detached, since an output that is saved as it is would keep its own node alive. Most tensors have
+        # never been edited, and for them no tuple is made, which the garbage collector would have to track.
+        version = version_of(tensor)
+        return (tensor.detach(), version) if version else tensor.detach()
 
-    def _as_packed(self, tensor: torch.Tensor) -> _SavedWeight | _SavedSubclass | None:
+    def _as_packed(self, tensor: Tensor) -> _MadeFromWeights | None:
         if is_wrapper(tensor):
             parts, blueprint = take_apart(tensor.detach())
-            is_weight = any(storage_id(part) in self._groups for part in parts)
-            return _SavedSubclass(blueprint, [*map(self.pack, parts)]) if is_weight else None
-        unit, group = self._call.unit, self._groups.get(storage_id(tensor))
-        if group is None or unit.weights.buffers[group].dtype is not torch.uint8:
+            if not any(storage_id(part) in self._groups for part in parts):
+                return None
+            return _MadeFromWeights(lambda *parts: blueprint.build(parts), [*map(self.pack, parts)])
+        if storage_id(tensor) not in self._groups:
             return None
-        offset = int(tensor.storage_offset())
-        param = unit.groups[group].param_at(unit.weights.buffers[group], offset * tensor.itemsize)
-        saved = _SavedWeight(group, (tensor.shape, tensor.stride(), offset), param.counter)
-        saved.dtype = tensor.dtype
-        return saved
+        unit, group, size = self._call.unit, self._groups.index(storage_id(tensor)), tensor.itemsize
+        if (buffer := unit.weights.buffers[group]).dtype is not torch.uint8:
+            return None
+        counter = unit.groups[group].counter_at(buffer, int(tensor.storage_offset()) * size)
+        packed = _SavedWeight(group, buffer.shape, (1,), 0, counter, version_of(counter))
+        return _MadeFromWeights(_converter(Tensor.view, tensor), [packed])
 
-    def _as_weight(self, tensor: torch.Tensor) -> _SavedWeight | _SavedSubclass | None:
-        unit = self._call.unit
-        if unit.is_encoded and (packed := self._as_packed(tensor)):
+    def _as_weight(self, tensor: Tensor) -> _SavedWeight | _MadeFromWeights | None:
+        if self._call.unit.is_encoded and (packed := self._as_packed(tensor)):
             return packed
-        local = local_of(tensor) if type(tensor) is DTensor else tensor
-        saved = self.locate(local)
-        if saved is None and local.itemsize == 2 and (source := self._source_of_cast(local)):
-            saved = _SavedWeight(source.group, source.geometry, source.counter)
-            saved.cast = local.dtype, (local.shape, local.stride(), local.storage_offset())
-        if saved is not None and local is not tensor:
-            saved.spec = spec_of(tensor)
+        if type(tensor) is DTensor:
+            local = self._as_weight(local_of(tensor))
+            return local and _MadeFromWeights(partial(make_dtensor, spec=spec_of(tensor)), [local])
+        saved = self.locate(tensor)
+        if saved is None and tensor.itemsize == 2 and (source := self._source_of_cast(tensor)):
+            return _MadeFromWeights(_converter(Tensor.to, tensor), [source])
         return saved
 
-    def _source_of_cast(self, tensor: torch.Tensor) -> _SavedWeight | None:
+    def _source_of_cast(self, tensor: Tensor) -> _SavedWeight | None:
         """Autocast saves a half-precision copy of each weight, which would keep the whole model in memory."""
         base = base_of(tensor)
         cast: Any = tensor if base is None else base
@@ -120,44 +130,50 @@ class SavedWeightHooks:
         else:
             return None
         is_intact = version_of(cast) == 0 and cast.dtype is tensor.dtype
-        return place if place and is_intact and (cast.shape, cast.stride()) == place.geometry[:2] else None
+        is_alike = place and (cast.shape, cast.stride()) == (place.shape, place.stride)
+        return place if is_intact and is_alike else None
 
-    def unpack(self, saved: Any) -> torch.Tensor:
+    def unpack(self, saved: Any) -> Tensor:
         kind = type(saved)
-        if kind is tuple and not self._outer:
-            tensor, version = saved
-            if version_of(tensor) != version:
-                raise self._modified(f"{tensor.dtype} tensor of shape {list(tensor.shape)}", tensor, version)
-            return tensor
         if kind is _SavedWeight:
-            return self._regather(saved) if not count_modes() else self._regather_unseen(saved)
-        if kind is _SavedSubclass:
-            return saved.blueprint.build([*map(self.unpack, saved.parts)])
-        return self._outer[1](saved)
+            return self._regather(saved)
+        if kind is _MadeFromWeights:
+            return self._build(saved.build, [*map(self.unpack, saved.parts)])
+        if self._outer:
+            return self._outer[1](saved)
+        tensor, version = saved if kind is tuple else (saved, 0)
+        if version_of(tensor) != version:
+            raise self._modified(f"{tensor.dtype} tensor of shape {list(tensor.shape)}", tensor, version)
+        return tensor
 
-    def _regather(self, saved: _SavedWeight) -> torch.Tensor:
-        unit, backward, task = self._call.unit, self._runtime.backward, backward_id()
-        is_backward = task != -1
-        if is_backward and backward.open_calls.get(self._call) != task:
-            backward.open(self._call)
-        if not (is_backward and unit.weights.buffers):
-            self._runtime.residency.unshard(unit, Phase.REPLAY)
-        if version_of(saved.counter) != saved.version and not self._outer:
-            raise self._modified(f"weight of shape {list(saved.geometry[0])}", saved.counter, saved.version)
-        buffer = unit.weights.buffers[saved.group]
-        weight = (buffer if saved.dtype is None else buffer.view(saved.dtype)).as_strided(*saved.geometry)
-        if saved.cast is not None:
-            weight = weight.to(saved.cast[0]).as_strided(*saved.cast[1])
-        return weight if saved.spec is None else make_dtensor(weight, saved.spec)
+    def _regather(self, saved: _SavedWeight) -> Tensor:
+        group, shape, stride, offset, counter, version = saved
+        call, backward, task = self._call, self._runtime.backward, backward_id()
+        weights, is_backward = call.unit.weights, task != -1
+        if is_backward and backward.open_calls.get(call) != task:
+            backward.open(call)
+        if not (is_backward and weights.buffers):
+            self._runtime.residency.unshard(call.unit, REPLAY)
+        if version_of(counter) != version and not self._outer:
+            raise self._modified(f"weight of shape {list(shape)}", counter, version)
+        return alias(weights.buffers[group], shape, stride, offset)
 
-    _regather_unseen = internal()(_regather)
+    @internal()
+    def _build(self, build: Callable[..., Tensor], parts: list[Tensor]) -> Tensor:
+        return build(*parts)
 
-    def _modified(self, what: str, tensor: torch.Tensor, version: int) -> HSDPError:
+    def _modified(self, what: str, tensor: Tensor, version: int) -> HSDPError:
         # People and programs search for autograd's own phrase.
         return HSDPError(
             f"A {what} that '{self._call.unit.name}' saved for backward has been modified by an inplace "
             f"operation (version {version} then, {version_of(tensor)} now). Edit a clone instead."
         )
+
+
+def _converter(convert: Callable[..., Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
+    """What gives a weight the dtype of `like` through `convert`, and then takes the same view of it."""
+    dtype, geometry = like.dtype, (like.shape, like.stride(), like.storage_offset())
+    return lambda weight: convert(weight, dtype).as_strided(*geometry)
 
 
 class CastWatcher(OperatorMode):

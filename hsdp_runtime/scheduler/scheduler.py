@@ -20,7 +20,7 @@ from ..params.param import ShardedParam
 from ..params.spec import local_part
 from .backward import Backward, Call, PostBackwardFunction
 from .direct import route_direct_gradient
-from .residency import Phase
+from .residency import FORWARD, IDLE, REPLAY
 from .runtime import Runtime
 from .saved_weights import CastWatcher, SavedWeightHooks
 from .step import State
@@ -111,7 +111,7 @@ class HSDPScheduler:
         runtime.running.append(call)
         try:
             # `torch.func` allows no saved-tensor hooks, so under its transforms the graph keeps the weights.
-            builds_graph = may_hook and torch.is_grad_enabled() and autograd.transform() is None
+            builds_graph = may_hook and torch.is_grad_enabled() and not autograd.in_transform()
             outer = autograd.enclosing_saved_tensor_hooks()
             # Inside a non-reentrant checkpoint autograd saves nothing, so the first unit needs no hooks.
             is_first = builds_graph and outer is not None and autograd.claim_checkpoint(outer)
@@ -164,7 +164,7 @@ class HSDPScheduler:
         """Start backward's gather early. The hooks are on nodes, so the outputs stay what they are."""
         if not (outputs and torch.is_grad_enabled()):
             return False
-        if autograd.transform() is not None:
+        if autograd.in_transform():
             outputs = list(map(autograd.untransformed, outputs))
         # An in-place edit of a view drops the view's node from the graph, but keeps that of its base.
         sources = (*outputs, *map(base_of, outputs))
@@ -175,13 +175,9 @@ class HSDPScheduler:
                 metadata[_OUTPUT_OF] = []
                 node.register_prehook(partial(_pre_backward, metadata[_OUTPUT_OF]))
             metadata[_OUTPUT_OF].append((self.runtime.backward, call))
-        if (
-            not nodes
-            and call.phase is Phase.FORWARD
-            and any(shard.requires_grad for shard in self.unit.shards)
-        ):
-            call.phase = Phase.IDLE
-        return bool(nodes) or call.phase is Phase.IDLE
+        if not nodes and call.phase is FORWARD and any(shard.requires_grad for shard in self.unit.shards):
+            call.phase = IDLE
+        return bool(nodes) or call.phase is IDLE
 
     def is_computing(self) -> bool:
         """Whether code that reads one of the unit's parameters now should get the unsharded weight."""
@@ -220,7 +216,7 @@ class HSDPScheduler:
         runtime.catch_up()
         mode = runtime.coordinator.mode
         runtime.residency.revalidate(mode, mode.begin_forward(unit))
-        runtime.residency.unshard(unit, Phase.FORWARD)
+        runtime.residency.unshard(unit, FORWARD)
         mode.end_forward()
         self._hide_borrowed = self._show(runtime.new_call(unit, True), show, False)
         runtime.backward.at_end[unit] = self.end_borrowing
@@ -242,7 +238,7 @@ class HSDPScheduler:
         """The buffer that holds the parameter's weight, for a view that is used after the unit's forward."""
         unit = self.unit
         if not unit.weights.buffers:
-            self.runtime.residency.unshard(unit, Phase.REPLAY)
+            self.runtime.residency.unshard(unit, REPLAY)
         return unit.weights.buffers[unit.groups.index(unit.group_of(param))]
 
     def expect_direct_gradient(self, param: ShardedParam) -> None:
@@ -266,6 +262,9 @@ class HSDPScheduler:
             self.runtime.register(self.unit)
         else:
             self.unit.group_of(param).shard.flat = None
+
+    def plan_reductions_anew(self) -> None:
+        self.unit.gradients.forget_plan()
 
     @internal()
     def _show(self, call: Call, show: Show, throwaway: bool) -> Callable[[], None]:

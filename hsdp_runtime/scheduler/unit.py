@@ -4,7 +4,9 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import ref
+
+from torch.autograd.function import BackwardCFunction
 
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import Traffic
@@ -62,8 +64,7 @@ class Unit:
                 group.shard.flatten(pool)
         self.is_parallel = any(param.parallel_spec for param in self.params)
         self.is_encoded = any(group.is_encoded for group in self.groups)
-        #: The `PostBackwardFunction` nodes of its calls that some graph still holds, oldest first.
-        self.nodes: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
+        self._nodes: dict[ref[BackwardCFunction], None] = {}
         self._copies_made = 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
@@ -79,6 +80,14 @@ class Unit:
     @property
     def name(self) -> str:
         return self.traffic.name
+
+    @property
+    def nodes(self) -> list[Any]:
+        """The `PostBackwardFunction` nodes of its calls that some graph still holds, oldest first."""
+        return [node for link in list(self._nodes) if (node := link()) is not None]
+
+    def add_node(self, node: BackwardCFunction) -> None:
+        self._nodes[ref(node, self._nodes.pop)] = None
 
     def group_of(self, param: ShardedParam) -> ParamGroup:
         return next(group for group in self.groups if param in group.params)

@@ -1,6 +1,7 @@
 """A unit's policy, the epoch of its shards, and the state of a step."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from training import Layer, Net, compare, data, loss_of, make_mesh, sgd
 from virtual_npu import timeline
 
 from hsdp_runtime import HSDPError, hsdp, stats
+from hsdp_runtime.comm.accelerator import Accelerator, BufferPool
 from hsdp_runtime.join.forecast import Collective, Forecast
 from hsdp_runtime.model import scheduler_of, units_in
 
@@ -174,3 +176,24 @@ def test_an_absent_parameter_can_be_filled_or_removed():
     torch.testing.assert_close(model(x), before)
     del model[0].bias
     assert not hasattr(model[0], "bias") and model[1].bias is None
+
+
+@on_ranks(2)
+def test_a_scale_keeps_its_precision_whatever_the_dtype_of_the_gradients():
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        model = hsdp(nn.Linear(64, 2, bias=False).to(dtype), make_mesh(), grad_scale=1 / 3)
+        inputs = torch.arange(1, 65, dtype=dtype)
+        model(inputs).sum().backward()
+        assert torch.equal(model.weight.grad.to_local()[0], inputs * (1 / 3))
+
+
+def test_the_pool_frees_a_displaced_buffer_before_it_allocates(monkeypatch):
+    accelerator = Accelerator(torch.device("cpu"))
+    pool, empty, alive = BufferPool(accelerator), accelerator.empty, []
+    small = pool.take(1024, torch.float32)
+    link = weakref.ref(small)
+    assert pool.give_back(small)
+    del small
+    monkeypatch.setattr(accelerator, "empty", lambda *args: alive.append(link() is not None) or empty(*args))
+    assert len(pool.take(4096, torch.float32)) == 4096
+    assert alive == [False]
