@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from training import Heavy, Layer, Net, data, each, loss_of, make_mesh, sgd
 
 from hsdp_runtime import hsdp
+from hsdp_runtime.compat.autograd import wait_for_backward_thread
 
 
 def census():
@@ -21,6 +22,8 @@ def census():
 
 def live_bytes():
     """On this rank's device. The CPU has no counter, so there Python's tensors are summed."""
+    if rank_device() == "npu":  # its thread may still hold the last backward, and through that the model
+        wait_for_backward_thread(torch.device("npu"))
     size = census()[1]
     return torch.npu.memory_allocated() if rank_device() == "npu" else size
 
