@@ -10,13 +10,14 @@ from functools import partial
 from itertools import chain
 from operator import is_
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, getweakrefs, ref
 
 import torch
 from torch import nn
 
 from ..comm.mesh import Topology
 from ..compat.autograd import in_backward
+from ..compat.interpreter import warmed
 from ..compat.modules import (
     CALL,
     COMPILED_CALL,
@@ -35,6 +36,13 @@ from .span import enter_span
 
 class WeakModule(ref[nn.Module]):
     """A weak reference that a deep copy redirects to the module's copy."""
+
+    __slots__ = ()
+
+    def __new__(cls, module: nn.Module) -> "WeakModule":
+        """A module has only one, as with plain weak references."""
+        earlier = (each for each in getweakrefs(module) if isinstance(each, WeakModule))
+        return next(earlier, None) or super().__new__(cls, module)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "WeakModule":
         module = self()
@@ -84,7 +92,7 @@ class UnitBinding:
             self.meta_tensors = []
         self._shown.append(weights)
         self._shadows = shadows = []
-        for weak, name, index in self.attributes:
+        for weak, name, index in warmed(self.attributes):
             if (module := weak()) is not None:
                 attributes = module.__dict__
                 attributes[name] = weights[index]
@@ -113,7 +121,7 @@ class UnitBinding:
             self._unwrapped = []
 
     def _unwrap_submodules(self) -> None:
-        for weak in self.submodules:
+        for weak in warmed(self.submodules):
             if (module := weak()) is not None:
                 attributes = module.__dict__
                 if wrapper := attributes.pop(CALL, None):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..compat.distributed import adopt_job_timeout, launchers_store
+from ..compat.tensors import Spec
 from ..errors import HSDPError
 from ..host import address
 from ..host.channel import HostChannel, host_channel
@@ -49,6 +50,8 @@ class Topology:
             )
         name_hazards(mesh)
         self.mesh = mesh
+        #: Parameters that are laid out alike share one spec, from which each step makes their gradients.
+        self.specs: dict[Spec, Spec] = {}
         self.device = current_device(mesh.device_type)
         self.accelerator = accelerator.for_device(self.device)
         groups = mesh.get_all_groups()

@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from .interpreter import warmed
+
 Spec = DTensorSpec
 #: The shape, strides and offset of a view.
 Geometry = tuple[Sequence[int], Sequence[int], Any]
@@ -42,7 +44,7 @@ def aliases(flat: torch.Tensor, places: Sequence[Geometry]) -> list[torch.Tensor
 
 
 def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
+    return [tensor._version for tensor in warmed(tensors)]
 
 
 def has_private_format(tensor: torch.Tensor) -> bool:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import GATHER, GATHER_OVER_REPLICAS, Communicator, Traffic
-from ..compat.tensors import aliases
+from ..compat.interpreter import warmed
+from ..compat.tensors import alias
 from ..options import Options
 from ..routes.gather import Allocate, Gather, GatherHop
 from ..routes.layout import ShardLayout, layout_for, places_of
@@ -75,9 +76,9 @@ class ParamGroup:
         #: What the first of two hops has brought, in the compute dtype.
         self.node_copy = self._new_node_copy(self.format.compute_dtype)
         self._places = places_of(tuple(shapes), tuple(self.layout.starts))
-        self._looks = [
-            (param.counter, param.attributes, unsharded_class(param.own_class)) for param in params
-        ]
+        self._counters = [param.counter for param in params]
+        self._attributes = [param.attributes for param in params]
+        self._classes = [unsharded_class(param.own_class) for param in params]
         #: The last unsharded buffer, for as long as the program keeps a view of it.
         self._viewed: ref[torch.UntypedStorage] | None = None
 
@@ -163,7 +164,7 @@ class ParamGroup:
         if self.is_encoded and (hooked := self._hooked(buffer)):
             return hooked.param_at(offset).counter
         starts, positions = self.layout.by_start
-        return self._looks[positions[bisect_right(starts, offset) - 1]][0]
+        return self._counters[positions[bisect_right(starts, offset) - 1]]
 
     def unsharded_params(self, buffer: Tensor, as_stored: bool = False) -> list[Tensor]:
         """A view of `buffer` for each parameter, with no autograd history yet.
@@ -172,11 +173,11 @@ class ParamGroup:
         """
         if self.is_encoded and (hooked := self._hooked(buffer)):
             return hooked.decode(buffer)
-        weights = aliases(buffer, self._places)
-        for index, (counter, attributes, kind) in enumerate(self._looks):
-            weight = counter.detach()
-            weight.data = weights[index]  # this keeps the version counter
-            weight.__dict__, weight.__class__, weights[index] = attributes, kind, weight
+        weights, attributes = [*map(Tensor.detach, self._counters)], warmed(self._attributes)
+        for index, (shape, strides, offset) in enumerate(self._places):
+            weight = weights[index]
+            weight.data = alias(buffer, shape, strides, offset)  # this keeps the version counter
+            weight.__dict__, weight.__class__ = attributes[index], self._classes[index]
         if self.is_encoded and not as_stored:
             return [param.encoding.show(weight) for param, weight in zip(self.params, weights, strict=True)]
         return weights

@@ -149,7 +149,8 @@ class ShardedParam:
             self.local = value[self.rows].to(home, copy=True).contiguous()
         else:
             self.local = torch.zeros((), dtype=stored.dtype, device=home).expand(self.local_shape)
-        self.spec = sharded_spec(outline, topology.mesh, self.over_replicas, self.dim)
+        spec = sharded_spec(outline, topology.mesh, self.over_replicas, self.dim)
+        self.spec = topology.specs.setdefault(spec, spec)
         self.parallel_spec = tensors.spec_of(original) if isinstance(original, DTensor) else None
         #: The subclass of `nn.Parameter` that the program gave it, if any.
         self.own_class = type(original) if encoding is PLAIN and _is_parameter_subclass(original) else None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..comm.accelerator import BufferPool
 from ..comm.collectives import REDUCE_SCATTER, SCATTER_OVER_REPLICAS
+from ..compat.interpreter import warmed
 from ..compat.tensors import aliases
 from ..errors import HSDPError
 from ..options import Policy
@@ -232,7 +233,7 @@ class Reduction:
             self._scale(total, self.hops[1].layout, self._policy.grad_scale * self._root)
         parts = aliases(total if total.dtype is self.grad_dtype else total.to(self.grad_dtype), self._places)
         self.held, self.produced, updated = {}, set(), []
-        for param, part, is_used in zip(self.params, parts, used, strict=True):
+        for param, part, is_used in zip(warmed(self.params), parts, used, strict=True):
             if is_used or param.fills_zeros:
                 param.add_to_grad(part)
                 updated.append(param)

@@ -10,6 +10,7 @@ import torch
 
 from ..compat import autograd
 from ..compat.autograd import backward_id, backward_serves_all_leaves
+from ..compat.interpreter import warmed
 from ..compat.subclasses import plain_functions
 from ..errors import HSDPError
 from ..params.gradients import Late
@@ -300,15 +301,15 @@ class Backward:
             with torch.enable_grad():
                 return self.connect(call, weights)
         unit = call.unit
-        params, shards, trainable = [], [], []
+        every_param, params, shards, trainable = warmed(unit.params), [], [], []
         with plain_functions():
-            for index, shard in enumerate(unit.shards):
+            for index, shard in enumerate(warmed(unit.shards)):
                 if not shard.requires_grad:
                     continue
                 if throwaway:
                     _require_grad(weights[index])
                 else:
-                    params.append(unit.params[index])
+                    params.append(every_param[index])
                     shards.append(shard)
                     trainable.append(weights[index])
         if trainable:
